@@ -1,0 +1,38 @@
+# The planners and the CPU kernels. They need neither Python nor XLA.
+find_package(Threads REQUIRED)
+
+add_library(jaxgrad_plan STATIC
+  plan/hermitian.cc plan/movement.cc plan/multiply.cc plan/pool.cc plan/ragged.cc)
+target_include_directories(jaxgrad_plan PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}/..")
+target_compile_options(jaxgrad_plan PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+add_library(jaxgrad_cpu INTERFACE)
+target_link_libraries(jaxgrad_cpu INTERFACE jaxgrad_plan Threads::Threads)
+
+# Of an inline function that several objects define, the linker keeps the first. So objects are
+# linked from the plainest instruction set up, and nothing is handed code newer than its own.
+function(jaxgrad_add_cpu_objects name)
+  add_library(${name} OBJECT ${ARGN})
+  target_link_libraries(${name} PRIVATE jaxgrad_plan)
+  target_link_libraries(jaxgrad_cpu INTERFACE "$<TARGET_OBJECTS:${name}>")
+  target_link_libraries(jaxgrad_cpu INTERFACE ${name})
+endfunction()
+
+function(jaxgrad_add_cpu_build isa)
+  jaxgrad_add_cpu_objects(jaxgrad_cpu_${isa}
+    cpu/copy.cc cpu/hermitian.cc cpu/kernels.cc cpu/multiply.cc cpu/multiply_grad.cc cpu/pool.cc
+    cpu/ragged_expand.cc cpu/reduce.cc cpu/segment_sum.cc cpu/stream.cc)
+  target_compile_definitions(jaxgrad_cpu_${isa} PRIVATE JAXGRAD_ISA=${isa})
+  # The kernels are vectorised by hand, and -O3 only makes them larger.
+  target_compile_options(jaxgrad_cpu_${isa} PRIVATE -O2 ${ARGN})
+endfunction()
+
+jaxgrad_add_cpu_objects(jaxgrad_cpu_common cpu/backend.cc cpu/threads.cc)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  target_compile_definitions(jaxgrad_cpu_common PRIVATE JAXGRAD_X86_BUILDS)
+  jaxgrad_add_cpu_build(baseline -march=x86-64-v2)
+  jaxgrad_add_cpu_build(avx2 -march=x86-64-v3)
+  jaxgrad_add_cpu_build(avx512 -march=x86-64-v4)
+else()
+  jaxgrad_add_cpu_build(baseline)
+endif()

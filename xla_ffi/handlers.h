@@ -1,0 +1,159 @@
+// The XLA FFI handlers, written once for every back end. A back end is a type with
+//
+//   using Context = ...;  // What it asks XLA for: a thread pool, a stream.
+//   static constexpr bool kCommandBuffers = ...;
+//   static void run(const Plan&, const Call&, the decoded Context);  // Throws if it fails.
+//   static std::string strategy(const Plan&);  // How `run` would go about it.
+#pragma once
+
+#include <array>
+#include <exception>
+#include <string>
+#include <utility>
+
+#include "xla/ffi/api/ffi.h"
+#include "xla_ffi/plan/call.h"
+#include "xla_ffi/plan/check.h"
+
+namespace jaxgrad {
+
+namespace ffi = xla::ffi;
+
+inline Array to_array(const ffi::AnyBuffer& buffer) {
+  const auto dims = buffer.dimensions();
+  const auto as = [&](DType dtype, int item_bytes) {
+    return Array{dtype, item_bytes, {dims.begin(), dims.size()}, buffer.untyped_data()};
+  };
+  switch (buffer.element_type()) {
+    case ffi::DataType::F16: return as(DType::kF16, 2);
+    case ffi::DataType::BF16: return as(DType::kBF16, 2);
+    case ffi::DataType::F32: return as(DType::kF32, 4);
+    case ffi::DataType::F64: return as(DType::kF64, 8);
+    case ffi::DataType::C64: return as(DType::kC64, 8);
+    case ffi::DataType::C128: return as(DType::kC128, 16);
+    case ffi::DataType::S32: return as(DType::kS32, 4);
+    case ffi::DataType::S64: return as(DType::kS64, 8);
+    case ffi::DataType::U64: return as(DType::kOther, 8);
+    case ffi::DataType::U32: return as(DType::kOther, 4);
+    case ffi::DataType::S16: case ffi::DataType::U16: return as(DType::kOther, 2);
+    case ffi::DataType::PRED: case ffi::DataType::S8: case ffi::DataType::U8: case ffi::DataType::F8E5M2: case ffi::DataType::F8E4M3: case ffi::DataType::F8E4M3FN: case ffi::DataType::F8E4M3B11FNUZ:
+    case ffi::DataType::F8E5M2FNUZ: case ffi::DataType::F8E4M3FNUZ: case ffi::DataType::F8E3M4: case ffi::DataType::F8E8M0FNU: return as(DType::kOther, 1);
+    default: return as(DType::kOther, 0);
+  }
+}
+
+inline std::array<Ints, kMaxAttributes> decode_attributes(const Kernel& kernel,
+                                                          const ffi::Dictionary& given) {
+  std::array<Ints, kMaxAttributes> attributes;
+  size_t count = 0;
+  for (; count < kMaxAttributes && !kernel.attributes[count].empty(); ++count) {
+    const std::string_view name = kernel.attributes[count];
+    auto value = given.get<ffi::Span<const int64_t>>(name);
+    require(value.has_value(), "the attribute ", name, " must be an array of int64");
+    attributes[count] = {value->begin(), value->size()};
+  }
+  require(given.size() == count, "expected ", count, " attributes, got ", given.size());
+  return attributes;
+}
+
+// Runs `body`, and lets no exception through to XLA.
+template <typename Body>
+ffi::Error guarded(const Kernel& kernel, Body&& body) {
+  const auto error = [&](ffi::ErrorCode code, const char* what) {
+    return ffi::Error(code, "jaxgrad_" + std::string(kernel.name) + ": " + what);
+  };
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& e) {
+    return error(ffi::ErrorCode::kInvalidArgument, e.what());
+  } catch (const std::exception& e) {
+    return error(ffi::ErrorCode::kInternal, e.what());
+  }
+}
+
+template <typename Backend>
+class Handlers {
+ public:
+  struct Stages {
+    XLA_FFI_Handler* instantiate;  // Checks the attributes while the program is compiled.
+    XLA_FFI_Handler* execute;
+  };
+
+  // The handlers of each entry of kKernels.
+  static std::array<Stages, kKernels.size()> all() {
+    return []<size_t... K>(std::index_sequence<K...>) {
+      return std::array{Stages{instantiate<K>, execute<K>}...};
+    }(std::make_index_sequence<kKernels.size()>());
+  }
+
+ private:
+  static constexpr size_t kMaxBuffers = StreamPlan::kMaxBuffers;
+  using Context = typename ffi::CtxDecoding<typename Backend::Context>::Type;
+
+  static void run(const Kernel& kernel, Context& context, ffi::RemainingArgs args,
+                  ffi::RemainingRets rets, const ffi::Dictionary& attributes) {
+    require(args.size() <= kMaxBuffers && rets.size() <= kMaxBuffers, "too many operands (",
+            args.size(), ") or results (", rets.size(), ")");
+    std::array<Array, kMaxBuffers> operands, results;
+    for (size_t i = 0; i < args.size(); ++i) {
+      auto buffer = args.get<ffi::AnyBuffer>(i);
+      require(buffer.has_value(), "operand ", i, " must be an array");
+      operands[i] = to_array(*buffer);
+    }
+    for (size_t i = 0; i < rets.size(); ++i) {
+      auto buffer = rets.get<ffi::AnyBuffer>(i);
+      require(buffer.has_value(), "result ", i, " must be an array");
+      results[i] = to_array(**buffer);
+      for (size_t j = 0; j < args.size(); ++j) {
+        require(results[i].data != operands[j].data || !results[i].bytes() || !operands[j].bytes(),
+                "result ", i, " must not alias operand ", j);
+      }
+    }
+    const Call call{{operands.data(), args.size()},
+                    {results.data(), rets.size()},
+                    decode_attributes(kernel, attributes)};
+    if (const auto plan = kernel.plan(call)) Backend::run(*plan, call, context);
+  }
+
+  // The handlers are built by functions that all kernels share, since each use of the FFI's
+  // templates costs about a second of compilation.
+  static ffi::Ffi* bind_instantiate(const Kernel& kernel) {
+    return with_traits(ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs(),
+                       [&kernel](ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary given) {
+                         return guarded(kernel, [&] { decode_attributes(kernel, given); });
+                       });
+  }
+
+  static ffi::Ffi* bind_execute(const Kernel& kernel) {
+    return with_traits(
+        ffi::Ffi::Bind().Ctx<typename Backend::Context>().RemainingArgs().RemainingRets().Attrs(),
+        [&kernel](Context context, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                  ffi::Dictionary given) {
+          return guarded(kernel, [&] { run(kernel, context, args, rets, given); });
+        });
+  }
+
+  template <typename Binding, typename F>
+  static ffi::Ffi* with_traits(Binding binding, F f) {
+    if constexpr (Backend::kCommandBuffers) {
+      return binding.To(f, {ffi::Traits::kCmdBufferCompatible}).release();
+    } else {
+      return binding.To(f).release();
+    }
+  }
+
+  template <size_t K>
+  static XLA_FFI_Error* instantiate(XLA_FFI_CallFrame* frame) {
+    static const ffi::Ffi* handler = bind_instantiate(kKernels[K]);
+    return handler->Call(frame);
+  }
+
+  template <size_t K>
+  static XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
+    static const ffi::Ffi* handler = bind_execute(kKernels[K]);
+    return handler->Call(frame);
+  }
+};
+
+}  // namespace jaxgrad

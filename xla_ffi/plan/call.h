@@ -1,0 +1,86 @@
+// A custom call as the planners see it, free of XLA's types, and the list of kernels.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string_view>
+
+#include "xla_ffi/plan/dtype.h"
+#include "xla_ffi/plan/plans.h"
+
+namespace jaxgrad {
+
+using Ints = std::span<const int64_t>;
+
+// A dense row-major buffer.
+struct Array {
+  DType dtype;
+  int item_bytes;  // 0 for types that are packed several to a byte.
+  Ints dims;
+  void* data;
+
+  int rank() const { return static_cast<int>(dims.size()); }
+  // The number of elements in axes [begin, end).
+  int64_t size(int begin, int end) const {
+    int64_t size = 1;
+    for (int i = begin; i < end; ++i) size *= dims[i];
+    return size;
+  }
+  int64_t size() const { return size(0, rank()); }
+  int64_t bytes() const { return size() * item_bytes; }
+};
+
+inline constexpr int kMaxAttributes = 7;
+
+struct Call {
+  std::span<const Array> operands, results;
+  std::array<Ints, kMaxAttributes> attributes;  // In the order of `Kernel::attributes`.
+};
+
+// A planner checks a call and throws std::invalid_argument if it is wrong. It reads the buffers'
+// own dimensions, which a partitioner may have changed, and gives no plan if the results are empty.
+using Planner = std::optional<Plan>(const Call&);
+
+Planner plan_expand;         // x -> y, of one rank, each axis of x being y's or 1.
+Planner plan_reduce;         // y -> x, scratch.
+Planner plan_reverse;        // x -> y.
+Planner plan_multiply;       // x, y -> product.
+Planner plan_multiply_grad;  // dout, one or two factors -> a result for each factor, scratch.
+Planner plan_ragged_expand;  // x, counts -> y, scratch.
+Planner plan_segment_sum;    // y, counts -> x, scratch.
+Planner plan_mirror;         // half -> full.
+Planner plan_fold;           // full -> half.
+Planner plan_pool;           // x -> means, scratch.
+Planner plan_pool_grad;      // the means' cotangent -> dx.
+Planner plan_stream;         // anything -> anything.
+
+// Exported programs embed a target's name, operands and attributes. Never change an entry: add one
+// with the next version, and keep the old one.
+struct Kernel {
+  std::string_view name;  // The custom-call target, less its "jaxgrad_" prefix.
+  Planner* plan;
+  std::array<std::string_view, kMaxAttributes> attributes;  // Each is an array of int64.
+};
+
+inline constexpr std::array<std::string_view, kMaxAttributes> kPoolAttributes = {
+    "axis", "window", "stride", "pad_low", "pad_high", "count_padding", "divisor"};
+
+inline constexpr std::array kKernels = {
+    Kernel{"expand_v1", plan_expand, {}},
+    Kernel{"reduce_v1", plan_reduce, {}},
+    Kernel{"reverse_v1", plan_reverse, {"axes"}},
+    Kernel{"multiply_v1", plan_multiply, {"conjugate"}},
+    Kernel{"multiply_grad_v1", plan_multiply_grad, {"conjugate_dout", "conjugate_factor"}},
+    Kernel{"ragged_expand_v1", plan_ragged_expand, {"axis"}},
+    Kernel{"segment_sum_v1", plan_segment_sum, {"axis"}},
+    Kernel{"mirror_v1", plan_mirror, {"axes", "conjugate"}},
+    Kernel{"fold_v1", plan_fold, {"axes", "conjugate"}},
+    Kernel{"pool_v1", plan_pool, kPoolAttributes},
+    Kernel{"pool_grad_v1", plan_pool_grad, kPoolAttributes},
+    Kernel{"stream_v1", plan_stream, {}},
+};
+
+}  // namespace jaxgrad

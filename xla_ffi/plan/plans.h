@@ -1,0 +1,183 @@
+// What a back end is asked to do. A plan is checked, canonical and never empty, and it is plain
+// data, so that it can be a CUDA kernel's argument. Sizes and strides count elements of the plan's
+// `dtype`, or bytes where it has none. Buffers are aligned to their elements and do not overlap.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <variant>
+
+#include "xla_ffi/plan/dtype.h"
+#include "xla_ffi/plan/walk.h"
+#include "xla_ffi/plan/window.h"
+
+namespace jaxgrad {
+
+// Working memory, aligned to 16 bytes. It may be of any size, zero included: a kernel that is given
+// less than it would like takes a slower way.
+struct Scratch {
+  void* data;
+  int64_t bytes;
+};
+
+// result[i] = source[origin + offset(i)], byte by byte. Axis 0 always has stride 1, except that it
+// is left out when the items that stay in one piece are single bytes.
+struct CopyPlan {
+  Walk<1> walk;
+  const std::byte* source;
+  int64_t origin;
+  std::byte* result;
+};
+struct ExpandPlan : CopyPlan {};   // Some strides are zero.
+struct ReversePlan : CopyPlan {};  // Some strides are negative.
+
+// result[offset(i)] = (the sum of source[i]) / divisor. Complex numbers arrive as pairs of reals.
+struct ReducePlan {
+  DType dtype;
+  Walk<1> walk;
+  const void* source;
+  void* result;
+  double divisor;
+  Scratch scratch;
+};
+
+// How a product is conjugated. A complex number times a real one arrives as a real product with an
+// innermost axis of two components. There `odd_elements` stands in for conjugation: it negates the
+// products at odd positions of the dense array.
+struct Negate {
+  bool first_imag;   // Conjugate the first factor.
+  bool second_imag;  // Conjugate the second.
+  bool odd_elements;
+};
+
+// result[i] = x[offset 0] * y[offset 1].
+struct MultiplyPlan {
+  DType dtype;
+  Walk<2> walk;
+  const void* x;
+  const void* y;
+  void* result;
+  Negate negate;
+};
+
+// For each term t: result[offset 2t+1] = the sum of dout[i] * factor[offset 2t].
+// Usually term 0 is dx with the factor y and term 1 is dy with the factor x, so that one term's
+// result has the other's factor's strides. Under vmap the four are independent.
+struct MultiplyGradPlan {
+  struct Term {
+    const void* factor;
+    void* result;
+    Negate negate;  // dout is the first factor.
+  };
+  static constexpr int factor_of(int term) { return 2 * term; }
+  static constexpr int result_of(int term) { return 2 * term + 1; }
+
+  DType dtype;
+  Walk<4> walk;  // The strides of an absent term are zero.
+  const void* dout;
+  int term_count;  // One or two.
+  Term terms[2];
+  Scratch scratch;
+};
+
+// Relates a compact array (batch, outer, segments, inner) to an expanded one (batch, outer, rows,
+// inner) through counts (batch, segments). Segment s covers the next count(b, s) rows. Rows past
+// `rows` are dropped, and the last segment takes all that remain, whatever its count.
+struct Ragged {
+  int64_t batch, outer, segments, rows, inner;
+  const void* counts;
+  bool wide_counts;  // int64, not int32.
+
+  JAXGRAD_HOST_DEVICE int64_t count(int64_t b, int64_t segment) const {
+    const int64_t at = b * segments + segment;
+    const int64_t raw = wide_counts ? static_cast<const int64_t*>(counts)[at]
+                                    : static_cast<const int32_t*>(counts)[at];
+    return raw < 0 ? 0 : raw > rows ? rows : raw;
+  }
+};
+struct RaggedExpandPlan : Ragged {
+  const std::byte* source;
+  std::byte* result;
+  Scratch scratch;
+};
+struct SegmentSumPlan : Ragged {  // Complex numbers arrive as pairs of reals.
+  DType dtype;
+  const void* source;
+  void* result;
+  Scratch scratch;
+};
+
+// A run of axes, innermost first, along some of which index k is paired with -k modulo the size.
+struct MirroredAxes {
+  int rank = 0;
+  struct {
+    int64_t size;
+    bool negated;
+  } axes[kMaxRank];
+  int64_t size = 1;  // The product of the axes' sizes.
+
+  // The flat index paired with `index`.
+  template <typename Index>
+  JAXGRAD_HOST_DEVICE Index partner(Index index) const {
+    Index result = 0, stride = 1;
+    for (int i = 0; i < rank; ++i) {
+      const Index n = static_cast<Index>(axes[i].size), k = index % n;
+      result += (axes[i].negated && k ? n - k : k) * stride;
+      index /= n;
+      stride *= n;
+    }
+    return result;
+  }
+};
+
+// Relates a half spectrum (outer, half, inner, item) to a full one (outer, full, inner, item):
+//   full[o, k, i] = half[o, k, i]                                   for k < half
+//   full[o, k, i] = conj(half[partner(o), full - k, partner(i)])    otherwise.
+// `inner.size` is 1 unless a transformed axis lies inside the halved one.
+struct Hermitian {
+  MirroredAxes outer, inner;
+  int64_t half, full, item;
+};
+struct MirrorPlan : Hermitian {
+  int conjugate_bytes;  // The size of a complex element, or 0 for no conjugation.
+  const std::byte* source;
+  std::byte* result;
+};
+struct FoldPlan : Hermitian {  // The transpose. Complex numbers arrive as pairs of reals.
+  DType dtype;
+  bool conjugate;
+  const void* source;
+  void* result;
+};
+
+// Relates a map (batch, axes[0..2].size, channels) to its means (batch, axes[0..2].count,
+// channels). Axes that pool nothing come first. Complex numbers arrive as twice the channels.
+struct Pooling {
+  DType dtype;
+  int64_t batch, channels;
+  Windows axes[3];
+  double divisor;  // What every sum is divided by; if 0, the product of the axes' divisors.
+  const void* source;
+  void* result;
+};
+struct PoolPlan : Pooling {
+  Scratch scratch;
+};
+struct PoolGradPlan : Pooling {};
+
+// Reads every byte of the sources and writes every byte of the results, with unspecified values.
+// This is the memory limit that the other kernels are measured against.
+struct StreamPlan {
+  static constexpr int kMaxBuffers = 4;
+  struct Buffer {
+    std::byte* data;
+    int64_t bytes;  // Zero if unused.
+  };
+  Buffer sources[kMaxBuffers], results[kMaxBuffers];
+};
+
+using Plan = std::variant<ExpandPlan, ReducePlan, ReversePlan, MultiplyPlan, MultiplyGradPlan,
+                          RaggedExpandPlan, SegmentSumPlan, MirrorPlan, FoldPlan, PoolPlan,
+                          PoolGradPlan, StreamPlan>;
+
+}  // namespace jaxgrad
