@@ -90,8 +90,10 @@ struct Ragged {
 
   JAXGRAD_HOST_DEVICE int64_t count(int64_t b, int64_t segment) const {
     const int64_t at = b * segments + segment;
-    const int64_t raw = wide_counts ? static_cast<const int64_t*>(counts)[at]
-                                    : static_cast<const int32_t*>(counts)[at];
+    return clamp(wide_counts ? static_cast<const int64_t*>(counts)[at]
+                             : static_cast<const int32_t*>(counts)[at]);
+  }
+  JAXGRAD_HOST_DEVICE int64_t clamp(int64_t raw) const {
     return raw < 0 ? 0 : raw > rows ? rows : raw;
   }
 };

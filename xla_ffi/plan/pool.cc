@@ -44,14 +44,6 @@ Windows read_axis(const Call& call, size_t i, int64_t size, int64_t count) {
   return axis;
 }
 
-// The factor that an axis gives every window's divisor, or 0 if it differs between windows.
-int64_t common_divisor(const Windows& axis) {
-  const int64_t first = axis.divisor<int64_t>(0);
-  const bool same = axis.count == 1 || (first == axis.window && !axis.adaptive() &&
-                                        axis.divisor(axis.count - 1) == first);
-  return same ? first : 0;
-}
-
 std::optional<Pooling> pooling(const Call& call, const Array& map, const Array& means) {
   const Array &source = call.operands[0], &result = call.results[0];
   require_inexact(source, "the operand");
@@ -95,7 +87,7 @@ std::optional<Pooling> pooling(const Call& call, const Array& map, const Array& 
   }
   if (plan.divisor == 0) {
     plan.divisor = 1;
-    for (const Windows& axis : plan.axes) plan.divisor *= static_cast<double>(common_divisor(axis));
+    for (const Windows& axis : plan.axes) plan.divisor *= static_cast<double>(axis.common_divisor());
   }
   return plan;
 }

@@ -57,6 +57,13 @@ struct Windows {
     return clamp(room, static_cast<Index>(window));
   }
 
+  // The factor that this axis gives every window's divisor, or 0 if it differs between windows.
+  JAXGRAD_HOST_DEVICE int64_t common_divisor() const {
+    const int64_t first = divisor<int64_t>(0);
+    const bool same = count == 1 || (first == window && !adaptive() && divisor(count - 1) == first);
+    return same ? first : 0;
+  }
+
   // Upper bounds on the sizes of `elements` and `holders`.
   JAXGRAD_HOST_DEVICE int64_t max_elements() const {
     return clamp(adaptive() ? ceil_div(size, count) + 1 : window, size);
