@@ -30,19 +30,29 @@ inline std::vector<Array> to_arrays(const std::vector<ArraySpec>& specs) {
   return arrays;
 }
 
-template <typename Backend>
-std::string describe(const std::string& name, const std::vector<ArraySpec>& operands,
-                     const std::vector<ArraySpec>& results, const AttributeMap& attributes) {
+inline const Kernel& kernel_named(const std::string& name) {
   const auto kernel = std::find_if(kKernels.begin(), kKernels.end(),
                                    [&](const Kernel& kernel) { return kernel.name == name; });
   require(kernel != kKernels.end(), "there is no kernel named ", name);
-  const std::vector<Array> in = to_arrays(operands), out = to_arrays(results);
-  Call call{in, out, {}};
+  return *kernel;
+}
+
+inline std::array<Ints, kMaxAttributes> attributes_for(const Kernel& kernel,
+                                                       const AttributeMap& given) {
+  std::array<Ints, kMaxAttributes> attributes;
   for (int i = 0; i < kMaxAttributes; ++i) {
-    const auto value = attributes.find(std::string(kernel->attributes[i]));
-    if (value != attributes.end()) call.attributes[i] = value->second;
+    const auto value = given.find(std::string(kernel.attributes[i]));
+    if (value != given.end()) attributes[i] = value->second;
   }
-  const std::optional<Plan> plan = kernel->plan(call);
+  return attributes;
+}
+
+template <typename Backend>
+std::string describe(const std::string& name, const std::vector<ArraySpec>& operands,
+                     const std::vector<ArraySpec>& results, const AttributeMap& attributes) {
+  const Kernel& kernel = kernel_named(name);
+  const std::vector<Array> in = to_arrays(operands), out = to_arrays(results);
+  const std::optional<Plan> plan = kernel.plan({in, out, attributes_for(kernel, attributes)});
   return plan ? Backend::strategy(*plan) : "nothing to do";
 }
 
