@@ -20,8 +20,8 @@ endfunction()
 
 function(jaxgrad_add_cpu_build isa)
   jaxgrad_add_cpu_objects(jaxgrad_cpu_${isa}
-    cpu/copy.cc cpu/hermitian.cc cpu/kernels.cc cpu/multiply.cc cpu/multiply_grad.cc cpu/pool.cc
-    cpu/ragged_expand.cc cpu/reduce.cc cpu/segment_sum.cc cpu/stream.cc)
+    cpu/boxes.cc cpu/copy.cc cpu/hermitian.cc cpu/kernels.cc cpu/lane_program.cc cpu/multiply.cc
+    cpu/pool.cc cpu/ragged_expand.cc cpu/reduce.cc cpu/segment_sum.cc cpu/stream.cc)
   target_compile_definitions(jaxgrad_cpu_${isa} PRIVATE JAXGRAD_ISA=${isa})
   # The kernels are vectorised by hand, and -O3 only makes them larger.
   target_compile_options(jaxgrad_cpu_${isa} PRIVATE -O2 ${ARGN})
@@ -30,7 +30,7 @@ endfunction()
 jaxgrad_add_cpu_objects(jaxgrad_cpu_common cpu/backend.cc cpu/threads.cc)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_compile_definitions(jaxgrad_cpu_common PRIVATE JAXGRAD_X86_BUILDS)
-  jaxgrad_add_cpu_build(baseline -march=x86-64-v2)
+  jaxgrad_add_cpu_build(baseline -march=x86-64-v2 -O1)
   jaxgrad_add_cpu_build(avx2 -march=x86-64-v3)
   jaxgrad_add_cpu_build(avx512 -march=x86-64-v4)
 else()

@@ -25,20 +25,43 @@ inline Array to_array(const ffi::AnyBuffer& buffer) {
     return Array{dtype, item_bytes, {dims.begin(), dims.size()}, buffer.untyped_data()};
   };
   switch (buffer.element_type()) {
-    case ffi::DataType::F16: return as(DType::kF16, 2);
-    case ffi::DataType::BF16: return as(DType::kBF16, 2);
-    case ffi::DataType::F32: return as(DType::kF32, 4);
-    case ffi::DataType::F64: return as(DType::kF64, 8);
-    case ffi::DataType::C64: return as(DType::kC64, 8);
-    case ffi::DataType::C128: return as(DType::kC128, 16);
-    case ffi::DataType::S32: return as(DType::kS32, 4);
-    case ffi::DataType::S64: return as(DType::kS64, 8);
-    case ffi::DataType::U64: return as(DType::kOther, 8);
-    case ffi::DataType::U32: return as(DType::kOther, 4);
-    case ffi::DataType::S16: case ffi::DataType::U16: return as(DType::kOther, 2);
-    case ffi::DataType::PRED: case ffi::DataType::S8: case ffi::DataType::U8: case ffi::DataType::F8E5M2: case ffi::DataType::F8E4M3: case ffi::DataType::F8E4M3FN: case ffi::DataType::F8E4M3B11FNUZ:
-    case ffi::DataType::F8E5M2FNUZ: case ffi::DataType::F8E4M3FNUZ: case ffi::DataType::F8E3M4: case ffi::DataType::F8E8M0FNU: return as(DType::kOther, 1);
-    default: return as(DType::kOther, 0);
+    case ffi::DataType::F16:
+      return as(DType::kF16, 2);
+    case ffi::DataType::BF16:
+      return as(DType::kBF16, 2);
+    case ffi::DataType::F32:
+      return as(DType::kF32, 4);
+    case ffi::DataType::F64:
+      return as(DType::kF64, 8);
+    case ffi::DataType::C64:
+      return as(DType::kC64, 8);
+    case ffi::DataType::C128:
+      return as(DType::kC128, 16);
+    case ffi::DataType::S32:
+      return as(DType::kS32, 4);
+    case ffi::DataType::S64:
+      return as(DType::kS64, 8);
+    case ffi::DataType::U64:
+      return as(DType::kOther, 8);
+    case ffi::DataType::U32:
+      return as(DType::kOther, 4);
+    case ffi::DataType::S16:
+    case ffi::DataType::U16:
+      return as(DType::kOther, 2);
+    case ffi::DataType::PRED:
+    case ffi::DataType::S8:
+    case ffi::DataType::U8:
+    case ffi::DataType::F8E5M2:
+    case ffi::DataType::F8E4M3:
+    case ffi::DataType::F8E4M3FN:
+    case ffi::DataType::F8E4M3B11FNUZ:
+    case ffi::DataType::F8E5M2FNUZ:
+    case ffi::DataType::F8E4M3FNUZ:
+    case ffi::DataType::F8E3M4:
+    case ffi::DataType::F8E8M0FNU:
+      return as(DType::kOther, 1);
+    default:
+      return as(DType::kOther, 0);
   }
 }
 

@@ -16,7 +16,7 @@ namespace jaxgrad::cpu {
 #define JAXGRAD_DECLARE_BUILD(name)           \
   namespace name {                            \
   void run_plan(const Plan&, const Threads&); \
-  std::string plan_strategy(const Plan&);     \
+  const char* plan_strategy(const Plan&);     \
   }
 JAXGRAD_DECLARE_BUILD(baseline)
 JAXGRAD_DECLARE_BUILD(avx2)
@@ -27,7 +27,7 @@ namespace {
 struct Build {
   const char* name;
   void (*run)(const Plan&, const Threads&);
-  std::string (*strategy)(const Plan&);
+  const char* (*strategy)(const Plan&);
 };
 
 constexpr Build kBuilds[] = {

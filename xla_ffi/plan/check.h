@@ -61,7 +61,8 @@ inline void require_broadcasts(const Array& small, const Array& full, std::strin
   for (int i = 0; fits && i < full.rank(); ++i) {
     fits = small.dims[i] == 1 || small.dims[i] == full.dims[i];
   }
-  require(fits, name, " ", small.dims, " must have the rank of ", full.dims, " and broadcast to it");
+  require(fits, name, " ", small.dims, " must have the rank of ", full.dims,
+          " and broadcast to it");
 }
 
 // Whether there is anything to write.

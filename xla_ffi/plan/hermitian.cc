@@ -51,10 +51,9 @@ bool conjugates(const Call& call) {
 std::optional<Plan> plan_mirror(const Call& call) {
   require_arity(call, 1, 1);
   const Array &half = call.operands[0], &full = call.results[0];
-  const MirrorPlan plan{hermitian(call, half, full, half.item_bytes),
-                        conjugates(call) ? half.item_bytes : 0,
-                        static_cast<const std::byte*>(half.data),
-                        static_cast<std::byte*>(full.data)};
+  const MirrorPlan plan{
+      hermitian(call, half, full, half.item_bytes), conjugates(call) ? half.item_bytes : 0,
+      static_cast<const std::byte*>(half.data), static_cast<std::byte*>(full.data)};
   if (!has_work(half, full)) return {};
   return plan;
 }

@@ -17,8 +17,9 @@ bool is_global(const Windows& axis) {
 Windows read_axis(const Call& call, size_t i, int64_t size, int64_t count) {
   const auto& attributes = call.attributes;
   const bool count_padding = flag(scalar(attributes[5], "count_padding"), "count_padding");
-  Windows axis{size,         count, attributes[1][i], attributes[2][i], attributes[3][i],
-               attributes[4][i], count_padding};
+  Windows axis{
+      size,         count, attributes[1][i], attributes[2][i], attributes[3][i], attributes[4][i],
+      count_padding};
   const auto within = [](int64_t value, int64_t low) { return low <= value && value < kMaxExtent; };
   require(within(axis.window, 0), "window must be in [0, 2^60), got ", axis.window);
   require(within(axis.stride, 1), "stride must be in [1, 2^60), got ", axis.stride);
@@ -29,7 +30,8 @@ Windows read_axis(const Call& call, size_t i, int64_t size, int64_t count) {
   if (axis.adaptive()) {
     require(axis.stride == 1 && axis.pad_low == 0 && axis.pad_high == 0,
             "an adaptive axis takes no stride or padding");
-    require(count < kMaxExtent / size, "an adaptive axis of ", size, " cannot have ", count, " bins");
+    require(count < kMaxExtent / size, "an adaptive axis of ", size, " cannot have ", count,
+            " bins");
     if (size % count == 0) axis.window = axis.stride = size / count;
     return axis;
   }
@@ -87,7 +89,8 @@ std::optional<Pooling> pooling(const Call& call, const Array& map, const Array& 
   }
   if (plan.divisor == 0) {
     plan.divisor = 1;
-    for (const Windows& axis : plan.axes) plan.divisor *= static_cast<double>(axis.common_divisor());
+    for (const Windows& axis : plan.axes)
+      plan.divisor *= static_cast<double>(axis.common_divisor());
   }
   return plan;
 }

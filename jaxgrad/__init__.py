@@ -1,0 +1,45 @@
+"""Faster drop-in tile, repeat, multiply, flip and average pooling for JAX."""
+
+import pkgutil
+
+# A checkout has no compiled modules of its own. This lets it use those of an installed copy.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from jaxgrad import primitives
+from jaxgrad._config import default_implementation
+from jaxgrad.ops.flip import flip
+from jaxgrad.ops.hermitian import hermitian_complete
+from jaxgrad.ops.multiply import mul, mul_conj, mul_grad, multiply
+from jaxgrad.ops.pool import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    avg_pool,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+)
+from jaxgrad.ops.repeat import repeat
+from jaxgrad.ops.tile import tile
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "avg_pool",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "default_implementation",
+    "flip",
+    "hermitian_complete",
+    "mul",
+    "mul_conj",
+    "mul_grad",
+    "multiply",
+    "primitives",
+    "repeat",
+    "tile",
+]

@@ -1,0 +1,97 @@
+"""Turns arguments into hashable values, with errors that name the function and the argument."""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+_ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
+
+# XLA counts an array's bytes in an int64.
+_MAX_BYTES = 2**63 - 1
+
+
+def array(value: Any, function: str, name: str) -> ArrayLike:
+    """Accepts what jnp does: arrays, scalars and objects with ``__jax_array__``, but not lists."""
+    if isinstance(value, _ARRAY_TYPES):
+        return value
+    if hasattr(value, "__jax_array__"):
+        return value.__jax_array__()
+    if jax.export.is_symbolic_dim(value):
+        return jax.numpy.asarray(value)
+    if hasattr(value, "__array__") and jax.extend.core.valid_jaxtype(value):
+        return value  # One of JAX's own stand-ins for a constant.
+    raise TypeError(f"{function}: {name} must be an array or a scalar, got {type(value)}")
+
+
+def integer(value: Any, function: str, name: str, minimum: int | None = None) -> int:
+    """A static integer. A symbolic dimension passes as it is."""
+    if type(value) is not int:
+        if jax.export.is_symbolic_dim(value):
+            return value
+        if isinstance(value, jax.core.Tracer):
+            context = f"{function}: {name} must be static, but it is traced."
+            value = jax.extend.core.concrete_or_error(None, value, context)
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{function}: {name} must be an integer, got {value!r}") from None
+    if minimum is not None and value < minimum:
+        raise ValueError(f"{function}: {name} must be at least {minimum}, got {value}")
+    return value
+
+
+def is_sequence(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return True
+    return (
+        isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+    )
+
+
+def integers(value: Any, function: str, name: str, minimum: int | None = None) -> tuple[int, ...]:
+    """One static integer or a sequence of them, as a tuple."""
+    if type(value) is int or not is_sequence(value):
+        return (integer(value, function, name, minimum),)
+    return tuple([integer(item, function, name, minimum) for item in value])
+
+
+def flag(value: Any, function: str, name: str) -> bool:
+    if type(value) is bool:
+        return value
+    if isinstance(value, np.bool_ | np.integer | int) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{function}: {name} must be True or False, got {value!r}")
+
+
+def distinct_axes(axes: Sequence[int], ndim: int, function: str, name: str) -> tuple[int, ...]:
+    """The axes counted from the front, in their given order."""
+    for axis in axes:
+        if not -ndim <= axis < ndim:
+            raise ValueError(
+                f"{function}: {name} {axis} is out of bounds for an array of dimension {ndim}"
+            )
+    positive = tuple(axis % ndim for axis in axes)
+    if len(set(positive)) < len(positive):
+        raise ValueError(f"{function}: {name} must not name an axis twice, got {tuple(axes)}")
+    return positive
+
+
+def is_static(*sizes: Any) -> bool:
+    """Whether none of the sizes is a symbolic dimension."""
+    return not any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def check_size(shape: Sequence[int], dtype: DTypeLike, function: str, name: str) -> None:
+    """Refuses a result that XLA could not address. An empty axis does not excuse the others."""
+    sizes = [max(size, 1) for size in shape if is_static(size)]
+    if math.prod(sizes) * getattr(dtype, "itemsize", 1) > _MAX_BYTES:
+        raise ValueError(
+            f"{function}: {name} is too large: a result of shape {tuple(shape)} would take more "
+            "than 2**63 bytes"
+        )

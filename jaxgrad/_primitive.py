@@ -1,0 +1,135 @@
+"""The factories that give every primitive its shared rules."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxgrad import _lowering, _sharding
+from jaxgrad._config import Choice
+from jaxgrad._rules import Rules, Spec, replaced
+
+RULES: dict[Primitive, Rules] = {}
+
+
+def bind(primitive: Primitive, spec: Spec, choice: Choice, *operands: jax.Array) -> Any:
+    """Applies a primitive to operands of one rank, however they are sharded."""
+    if primitive in RULES and any(_sharding.has_pending_reduction(jax.typeof(x)) for x in operands):
+        rules = RULES[primitive]
+        _lowering.without_kernel(rules.name, "kernels take no reduced or unreduced array", choice)
+        return rules.xla(spec, *operands)
+    return primitive.bind(*_sharding.aligned(operands), spec=spec, implementation=choice)
+
+
+def _primitive(name: str, types: Callable[..., Any], full_operands: int) -> Primitive:
+    primitive = Primitive(f"jaxgrad_{name}")
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(lambda *avals, spec, implementation: types(spec, *avals))
+    batching.primitive_batchers[primitive] = partial(_batching_rule, primitive, full_operands)
+    return primitive
+
+
+def define(rules: Rules) -> Primitive:
+    """A primitive that can be evaluated, batched and lowered. Derivatives are up to the caller."""
+    primitive = _primitive(rules.name, rules.types, rules.full_operands)
+    primitive.multiple_results = rules.multiple_results
+    RULES[primitive] = rules
+    mlir.register_lowering(primitive, partial(_lowering.lower, rules, "other"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, partial(_lowering.lower, rules, platform), platform)
+    return primitive
+
+
+def define_composite(
+    name: str, types: Callable[..., Any], f: Callable[..., jax.Array]
+) -> Primitive:
+    """A primitive with no kernel of its own, lowered as `f(spec, choice, *operands)`."""
+    primitive = _primitive(name, types, full_operands=0)
+
+    def expand(*operands: jax.Array, spec: Spec, implementation: Choice) -> jax.Array:
+        return f(spec, implementation, *operands)
+
+    mlir.register_lowering(primitive, mlir.lower_fun(expand, multiple_results=False))
+    return primitive
+
+
+def _batching_rule(
+    primitive: Primitive,
+    full_operands: int,
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    spec: Spec,
+    implementation: Choice,
+) -> tuple[Any, Any]:
+    """The batch axis becomes one more axis of a single call, if possible without moving it."""
+    batched = [(x, axis) for x, axis in zip(operands, axes, strict=True) if axis is not None]
+    leader, preferred = max(batched, key=lambda pair: sum(n != 1 for n in pair[0].shape))
+    size, target = leader.shape[preferred], spec.batch_axis(preferred)
+
+    def place(position: int, x: jax.Array, axis: int | None) -> jax.Array:
+        if axis is not None:
+            return jnp.moveaxis(x, axis, target)
+        x = lax.expand_dims(x, (target,))
+        return (
+            jnp.broadcast_to(x, replaced(x.shape, target, size)) if position < full_operands else x
+        )
+
+    placed = map(place, range(len(operands)), operands, axes)
+    results = bind(primitive, spec.with_axis(target), implementation, *placed)
+    return results, [target] * len(results) if primitive.multiple_results else target
+
+
+def define_linear(forward: Rules, backward: Rules) -> tuple[Primitive, Primitive]:
+    """Two primitives that are linear in their first operand, and each other's transpose.
+
+    Any further operands are integers. A bare `jax.custom_vjp` would break forward mode, so it sits
+    inside the forward primitive's transpose rule, where `jax.grad` runs it.
+    """
+    forward_p, backward_p = define(forward), define(backward)
+
+    @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+    def op(spec: Spec, choice: Choice, x: jax.Array, *rest: jax.Array) -> jax.Array:
+        return bind(forward_p, spec, choice, x, *rest)
+
+    def op_fwd(spec: Spec, choice: Choice, x: jax.Array, *rest: jax.Array) -> tuple[jax.Array, Any]:
+        return bind(forward_p, spec, choice, x, *rest), rest
+
+    def op_bwd(spec: Spec, choice: Choice, rest: Any, dout: jax.Array) -> tuple[Any, ...]:
+        return bind(backward_p, spec, choice, dout, *rest), *(None for _ in rest)
+
+    op.defvjp(op_fwd, op_bwd)
+
+    def forward_transpose(dout: Any, x: Any, *rest: Any, spec: Spec, implementation: Choice) -> Any:
+        # The forward call that this traces is dead, and jit removes it.
+        zeros = ad.zeros_like_aval(x.aval)
+        return jax.vjp(lambda x: op(spec, implementation, x, *rest), zeros)[1](dout)[0]
+
+    def backward_transpose(dx: Any, _: Any, *rest: Any, spec: Spec, implementation: Choice) -> Any:
+        return bind(forward_p, spec, implementation, dx, *rest)
+
+    for primitive, transpose in ((forward_p, forward_transpose), (backward_p, backward_transpose)):
+        ad.primitive_jvps[primitive] = partial(_linear_jvp_rule, primitive)
+        ad.primitive_transposes[primitive] = partial(_linear_transpose_rule, transpose)
+    return forward_p, backward_p
+
+
+def _linear_jvp_rule(
+    primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], **params: Any
+) -> tuple[jax.Array, Any]:
+    result = primitive.bind(*primals, **params)
+    if isinstance(tangents[0], ad.Zero):
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, bind(
+        primitive, params["spec"], params["implementation"], tangents[0], *primals[1:]
+    )
+
+
+def _linear_transpose_rule(transpose: Any, cotangent: Any, *operands: Any, **params: Any) -> Any:
+    first = None if isinstance(cotangent, ad.Zero) else transpose(cotangent, *operands, **params)
+    return [first, *(None for _ in operands[1:])]

@@ -1,0 +1,151 @@
+"""Hermitian completion: the full spectrum of a real signal from the half that `rfftn` gives."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.typing import ArrayLike
+
+from jaxgrad import _arguments, _sharding
+from jaxgrad._config import Choice, Implementation, resolve
+from jaxgrad._kernels import Buffer, KernelCall, attributes
+from jaxgrad._primitive import bind, define_linear
+from jaxgrad._rules import Rules, Spec, replaced
+
+_NAME = "hermitian_complete"
+
+
+def hermitian_complete(
+    half: ArrayLike,
+    n: int,
+    axes: int | Sequence[int],
+    *,
+    conjugate: bool = True,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """Turns ``rfftn(x, axes=axes)`` into ``fftn(x, axes=axes)``, in one pass.
+
+    Args:
+      half: the half spectrum. The last of ``axes`` must have ``n // 2 + 1`` elements.
+      n: the full length of the last of ``axes``.
+      axes: the axes that were given to ``rfftn``, in the same order.
+      conjugate: whether the mirrored entries are conjugated. Pass False for a quantity that is
+        symmetric rather than Hermitian.
+      implementation: ``"auto"``, ``"kernel"``, ``"xla"``, or None for the default.
+
+    Returns:
+      ``half`` with the last of ``axes`` extended to ``n``.
+
+    Examples:
+      >>> jaxgrad.hermitian_complete(jnp.array([4, 1 + 2j, 3]), 4, axes=[0])
+      Array([4.+0.j, 1.+2.j, 3.+0.j, 1.-2.j], dtype=complex64)
+    """
+    return _hermitian_complete(
+        _arguments.array(half, _NAME, "half"),
+        _arguments.integer(n, _NAME, "n", 1),
+        _arguments.integers(axes, _NAME, "axes"),
+        _arguments.flag(conjugate, _NAME, "conjugate"),
+        resolve(implementation),
+    )
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
+def _hermitian_complete(
+    half: jax.Array, n: int, axes: tuple[int, ...], conjugate: bool, choice: Choice
+) -> jax.Array:
+    if not axes:
+        raise ValueError(f"{_NAME}: axes must name at least one axis, got ()")
+    axes = _arguments.distinct_axes(axes, half.ndim, _NAME, "axes")
+    if half.shape[axes[-1]] != n // 2 + 1:
+        raise ValueError(
+            f"{_NAME}: for n={n}, half must have {n // 2 + 1} elements along axis {axes[-1]}, "
+            f"got shape {half.shape}"
+        )
+    if n == n // 2 + 1:
+        return half
+    spec = Symmetry(axes, n, conjugate and jnp.iscomplexobj(half))
+    half = _sharding.divisible(half, replaced(half.shape, axes[-1], n))
+    return bind(hermitian_complete_p, spec, choice, half)
+
+
+@dataclass(frozen=True)
+class Symmetry(Spec):
+    """Entry k is paired with entry -k along `axes`, the last of which has `n` entries in full."""
+
+    axes: tuple[int, ...]
+    n: int
+    conjugate: bool
+
+    @property
+    def half(self) -> int:
+        return self.n // 2 + 1
+
+    def with_axis(self, axis: int) -> Self:
+        return dataclasses.replace(self, axes=tuple(a + (a >= axis) for a in self.axes))
+
+    def mixes(self, axis: int) -> bool:
+        return axis in self.axes
+
+
+# ---- XLA version
+
+
+def _partners(spec: Symmetry, part: jax.Array) -> jax.Array:
+    """Maps entries 1 to n - half of the last axis to the entries from half on, and back."""
+    part = lax.rev(part, spec.axes)
+    for axis in spec.axes[:-1]:
+        part = jnp.roll(part, 1, axis)
+    return jnp.conj(part) if spec.conjugate else part
+
+
+def _mirror_xla(spec: Symmetry, half: jax.Array) -> jax.Array:
+    last = spec.axes[-1]
+    sources = lax.slice_in_dim(half, 1, 1 + spec.n - spec.half, axis=last)
+    return lax.concatenate([half, _partners(spec, sources)], last)
+
+
+def _fold_xla(spec: Symmetry, dout: jax.Array) -> jax.Array:
+    last = spec.axes[-1]
+    own, mirrored = lax.split(dout, (spec.half, spec.n - spec.half), last)
+    padding = replaced(((0, 0),) * dout.ndim, last, (1, 2 * spec.half - spec.n - 1))
+    return own + jnp.pad(_partners(spec, mirrored), padding)
+
+
+# ---- Kernel call
+
+
+def _call(name: str, length: int, spec: Symmetry, x: Any) -> KernelCall:
+    result = Buffer.like(x, replaced(x.shape, spec.axes[-1], length))
+    settings = attributes(axes=spec.axes, conjugate=spec.conjugate)
+    return KernelCall(name, (Buffer.like(x),), (result,), settings)
+
+
+def _mirror_call(spec: Symmetry, half: Any) -> KernelCall:
+    return _call("mirror_v1", spec.n, spec, half)
+
+
+def _fold_call(spec: Symmetry, dout: Any) -> KernelCall:
+    return _call("fold_v1", spec.half, spec, dout)
+
+
+# ---- Rules
+
+
+def _mirror_type(spec: Symmetry, half: ShapedArray) -> ShapedArray:
+    return half.update(shape=replaced(half.shape, spec.axes[-1], spec.n))
+
+
+def _fold_type(spec: Symmetry, dout: ShapedArray) -> ShapedArray:
+    return dout.update(shape=replaced(dout.shape, spec.axes[-1], spec.half))
+
+
+hermitian_complete_p, hermitian_complete_grad_p = define_linear(
+    Rules(_NAME, _mirror_type, _mirror_xla, _mirror_call, computes=False),
+    Rules(f"{_NAME}_grad", _fold_type, _fold_xla, _fold_call, computes=True),
+)

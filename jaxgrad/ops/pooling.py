@@ -1,0 +1,197 @@
+"""The primitives behind every pooling function. The public functions are in pool.py."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+
+from jaxgrad._arguments import is_static
+from jaxgrad._kernels import Buffer, KernelCall, accumulator, attributes, scratch_for_sums
+from jaxgrad._primitive import define_linear
+from jaxgrad._rules import Rules, Spec, replaced
+from jaxgrad.ops.window import Windows
+
+
+@dataclass(frozen=True)
+class Pooling(Spec):
+    """Means over windows along neighbouring axes, the first of which is `axis`."""
+
+    axis: int
+    windows: tuple[Windows, ...]
+    count_padding: bool = True
+    divisor: int = 0  # What every sum is divided by, or 0 for the number of its terms.
+
+    @property
+    def axes(self) -> list[tuple[int, Windows]]:
+        """The axes that are pooled, each with its windows."""
+        return [(i, w) for i, w in enumerate(self.windows, self.axis) if not w.is_identity]
+
+    def pooled(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        counts = {axis: windows.count for axis, windows in self.axes}
+        return tuple(counts.get(axis, n) for axis, n in enumerate(shape))
+
+    def unpooled(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        sizes = {axis: windows.size for axis, windows in self.axes}
+        return tuple(sizes.get(axis, n) for axis, n in enumerate(shape))
+
+    def batch_axis(self, preferred: int) -> int:
+        return 0 if self.axis < preferred < self.axis + len(self.windows) else preferred
+
+    def with_axis(self, axis: int) -> Self:
+        return dataclasses.replace(self, axis=self.axis + (axis <= self.axis))
+
+    def mixes(self, axis: int) -> bool:
+        return axis in dict(self.axes)
+
+
+# ---- XLA version
+#
+# One axis at a time: a window of k^3 then costs 3k additions, not k^3.
+
+
+def _along(axis: int, ndim: int, table: Any) -> Any:
+    return table.reshape(replaced((1,) * ndim, axis, -1))
+
+
+def _divided(spec: Pooling, sums: jax.Array) -> jax.Array:
+    real = jnp.finfo(sums.dtype).dtype
+    constant, tables = float(spec.divisor or 1), []
+    for axis, windows in spec.axes if spec.divisor == 0 else ():
+        table = windows.divisors(spec.count_padding)
+        if isinstance(table, np.ndarray) and table.min() == table.max():
+            constant *= float(table[0])
+        else:
+            tables.append(_along(axis, sums.ndim, jnp.asarray(table.astype(real))))
+    divisor = math.prod(tables, start=jnp.asarray(constant, real))
+    if jnp.iscomplexobj(sums):
+        return lax.complex(sums.real / divisor, sums.imag / divisor)
+    return sums / divisor
+
+
+def _sliding_sums(
+    x: jax.Array, axis: int, window: int, stride: int, low: int, high: int
+) -> jax.Array:
+    """Sums over windows of the padded axis. Negative padding cuts elements off."""
+    ones, nothing = (1,) * x.ndim, ((0, 0),) * x.ndim
+    if window == 1 and stride == 1:
+        return lax.pad(
+            x, np.zeros((), x.dtype), [(*pair, 0) for pair in replaced(nothing, axis, (low, high))]
+        )
+    sizes, strides = replaced(ones, axis, window), replaced(ones, axis, stride)
+    return lax.reduce_window(
+        x, np.zeros((), x.dtype), lax.add, sizes, strides, replaced(nothing, axis, (low, high))
+    )
+
+
+def _range_sums(x: jax.Array, axis: int, begin: Any, end: Any) -> jax.Array:
+    """For each i, the sum of x[begin[i]:end[i]] along the axis."""
+    longest = max(int((end - begin).max()), 1) if isinstance(end, np.ndarray) else x.shape[axis]
+    index = jnp.asarray(begin)[:, None] + jnp.arange(longest)[None]
+    inside = (index < jnp.asarray(end)[:, None]).reshape(
+        (1,) * axis + index.shape + (1,) * (x.ndim - axis - 1)
+    )
+    return jnp.where(inside, jnp.take(x, index, axis, mode="clip"), 0).sum(axis + 1)
+
+
+def _is_irregular(windows: Windows) -> bool:
+    """Whether to go by the bounds: bins are uneven, or a window or a step is mostly padding."""
+    static = is_static(windows.size, windows.window)
+    return windows.window == 0 or (
+        static and max(windows.window, windows.stride) > 2 * windows.size
+    )
+
+
+def _pool_xla(spec: Pooling, x: jax.Array) -> jax.Array:
+    whole = [axis for axis, windows in spec.axes if windows.is_global]
+    sums = x.sum(whole, accumulator(x.dtype), keepdims=True)
+    for axis, w in spec.axes:
+        if _is_irregular(w):
+            sums = _range_sums(sums, axis, *w.elements())
+        elif not w.is_global:
+            sums = _sliding_sums(sums, axis, w.window, w.stride, w.pad_low, w.end - w.size)
+    return _divided(spec, sums).astype(x.dtype)
+
+
+def _spread(shares: jax.Array, axis: int, w: Windows) -> jax.Array:
+    """Gives each element the sum of the shares of the windows that hold it.
+
+    The padded axis is cut into rows of one stride. An element in row q is held by window q and the
+    few before it: one more in the row's first `window % stride` places than in the others.
+    """
+    if w.stride == 1:
+        return _sliding_sums(
+            shares, axis, w.window, 1, w.window - 1 - w.pad_low, w.size + w.pad_low - w.count
+        )
+    rows = -(-(w.pad_low + w.size) // w.stride)
+    fewer, extra = divmod(w.window, w.stride)
+
+    def held_by(count: int) -> Any:
+        if count == 0:
+            return 0
+        return jnp.expand_dims(
+            _sliding_sums(shares, axis, count, 1, count - 1, rows - w.count), axis + 1
+        )
+
+    places = _along(axis + 1, shares.ndim + 1, jnp.arange(w.stride))
+    grid = (
+        jnp.where(places < extra, held_by(fewer + 1), held_by(fewer)) if extra else held_by(fewer)
+    )
+    grid = jnp.broadcast_to(grid, replaced(grid.shape, axis + 1, w.stride))
+    padded = grid.reshape(replaced(shares.shape, axis, rows * w.stride))
+    return lax.slice_in_dim(padded, w.pad_low, w.pad_low + w.size, axis=axis)
+
+
+def _pool_grad_xla(spec: Pooling, dout: jax.Array) -> jax.Array:
+    shares = _divided(spec, dout.astype(accumulator(dout.dtype)))
+    for axis, w in reversed(spec.axes):
+        if _is_irregular(w):
+            shares = _range_sums(shares, axis, *w.holders())
+        elif not w.is_global:
+            shares = _spread(shares, axis, w)
+    return jnp.broadcast_to(shares.astype(dout.dtype), spec.unpooled(dout.shape))
+
+
+# ---- Kernel call
+
+
+def _attributes(spec: Pooling) -> Any:
+    fields = ("window", "stride", "pad_low", "pad_high")
+    per_axis = {name: [getattr(windows, name) for windows in spec.windows] for name in fields}
+    return attributes(
+        axis=spec.axis, count_padding=spec.count_padding, divisor=spec.divisor, **per_axis
+    )
+
+
+def _pool_call(spec: Pooling, x: Any) -> KernelCall:
+    source, means = Buffer.like(x), Buffer.like(x, spec.pooled(x.shape))
+    return KernelCall(
+        "pool_v1", (source,), (means,), _attributes(spec), scratch_for_sums(source, [means])
+    )
+
+
+def _pool_grad_call(spec: Pooling, dout: Any) -> KernelCall:
+    dx = Buffer.like(dout, spec.unpooled(dout.shape))
+    return KernelCall("pool_grad_v1", (Buffer.like(dout),), (dx,), _attributes(spec))
+
+
+# ---- Rules
+
+
+def _pool_type(spec: Pooling, x: ShapedArray) -> ShapedArray:
+    return x.update(shape=spec.pooled(x.shape))
+
+
+def _pool_grad_type(spec: Pooling, dout: ShapedArray) -> ShapedArray:
+    return dout.update(shape=spec.unpooled(dout.shape))
+
+
+avg_pool_p, avg_pool_grad_p = define_linear(
+    Rules("avg_pool", _pool_type, _pool_xla, _pool_call, computes=True),
+    Rules("avg_pool_grad", _pool_grad_type, _pool_grad_xla, _pool_grad_call, computes=True),
+)

@@ -1,0 +1,174 @@
+"""Repeat with a count for each element, and its transpose, the segment sum."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+
+from jaxgrad import _arguments, _sharding
+from jaxgrad._config import Choice
+from jaxgrad._kernels import Buffer, KernelCall, accumulator, attributes, scratch_for_sums
+from jaxgrad._primitive import bind, define_linear
+from jaxgrad._rules import Rules, Spec, replaced
+
+
+def ragged_repeat(
+    x: jax.Array, counts: jax.Array, axis: int, total: int, choice: Choice
+) -> jax.Array:
+    """Repeats `x` along `axis` by one count or by one for each element, to a length of `total`."""
+    segments = x.shape[axis]
+    if segments == 0:
+        return x  # As jnp does: there is nothing to fill `total` with.
+    _arguments.check_size(replaced(x.shape, axis, total), x.dtype, "repeat", "total_repeat_length")
+    narrow = _arguments.is_static(total) and total <= np.iinfo(np.int32).max
+    index = np.int32 if narrow else jnp.result_type(int)
+    if _arguments.is_static(total) and total > np.iinfo(index).max:
+        raise ValueError(f"repeat: a total_repeat_length of 2**31 or more needs x64, got {total}")
+
+    if counts.dtype != jnp.bool_ and jnp.iinfo(counts.dtype).max > np.iinfo(index).max:
+        counts = lax.min(
+            lax.max(counts, jnp.zeros_like(counts)), jnp.full_like(counts, np.iinfo(index).max)
+        )
+    counts = jnp.broadcast_to(_sharding.gathered(counts, [0]).astype(index), (segments,))
+    counts = counts.reshape(replaced((1,) * x.ndim, axis, segments))
+    return bind(
+        ragged_repeat_p, Segments(axis, total), choice, _sharding.gathered(x, [axis]), counts
+    )
+
+
+@dataclass(frozen=True)
+class Segments(Spec):
+    """Segment s of `axis` covers the next `counts[s]` of its `rows` rows.
+
+    The counts have the array's rank. They share its leading `batch_rank` axes and are broadcast
+    along the others. The last segment takes all the rows that remain.
+    """
+
+    axis: int
+    rows: int
+    batch_rank: int = 0
+
+    def batch_axis(self, preferred: int) -> int:
+        return 0
+
+    def with_axis(self, axis: int) -> Self:
+        return dataclasses.replace(self, axis=self.axis + 1, batch_rank=self.batch_rank + 1)
+
+    def mixes(self, axis: int) -> bool:
+        return axis == self.axis
+
+    def compact(self, counts: Any) -> tuple[int, ...]:
+        """The shape of the counts without their broadcast axes."""
+        return (*counts.shape[: self.batch_rank], counts.shape[self.axis])
+
+
+# ---- XLA version
+
+
+def _segment_of_each_row(counts: jax.Array, rows: int) -> jax.Array:
+    # No step is over `rows`, so an unsigned sum passes `rows` before it can wrap.
+    unsigned = np.dtype(f"u{counts.dtype.itemsize}")
+    limit = jnp.asarray(rows, counts.dtype)
+    ends = jnp.cumsum(jnp.clip(counts[:-1], 0, limit).astype(unsigned))
+    if not _arguments.is_static(rows, counts.size) or counts.size * rows > np.iinfo(unsigned).max:
+        ends = lax.cummax(ends)
+    ends = jnp.minimum(ends, limit.astype(unsigned)).astype(counts.dtype)
+    starts = jnp.zeros(rows, counts.dtype).at[ends].add(1, mode="drop", indices_are_sorted=True)
+    return jnp.cumsum(starts)
+
+
+def _for_each_batch(
+    f: Callable[[jax.Array, jax.Array, int], jax.Array],
+    spec: Segments,
+    x: jax.Array,
+    counts: jax.Array,
+) -> jax.Array:
+    def one(x: jax.Array, counts: jax.Array) -> jax.Array:
+        return f(x, _segment_of_each_row(counts, spec.rows), spec.axis - spec.batch_rank)
+
+    for _ in range(spec.batch_rank):
+        one = jax.vmap(one)
+    return one(x, counts.reshape(spec.compact(counts)))
+
+
+def _ragged_repeat_xla(spec: Segments, x: jax.Array, counts: jax.Array) -> jax.Array:
+    def take(x: jax.Array, segment: jax.Array, axis: int) -> jax.Array:
+        rows = x.at[(slice(None),) * axis + (segment,)]
+        return rows.get(mode="promise_in_bounds", indices_are_sorted=True)
+
+    return _for_each_batch(take, spec, x, counts)
+
+
+def _segment_sum_xla(spec: Segments, dout: jax.Array, counts: jax.Array) -> jax.Array:
+    def add(dout: jax.Array, segment: jax.Array, axis: int) -> jax.Array:
+        sums = jnp.zeros(replaced(dout.shape, axis, counts.shape[spec.axis]), dout.dtype)
+        rows = sums.at[(slice(None),) * axis + (segment,)]
+        return rows.add(dout, mode="promise_in_bounds", indices_are_sorted=True)
+
+    return _for_each_batch(add, spec, dout.astype(accumulator(dout.dtype)), counts).astype(
+        dout.dtype
+    )
+
+
+# ---- Kernel call
+
+
+def _call(name: str, spec: Segments, x: Any, counts: Any, length: int, sums: int = 0) -> KernelCall:
+    compact = spec.compact(counts)
+    offsets = 8 * math.prod(compact[:-1]) * (compact[-1] + 1)
+    return KernelCall(
+        name,
+        (Buffer.like(x), Buffer.like(counts, compact)),
+        (Buffer.like(x, replaced(x.shape, spec.axis, length)),),
+        attributes(axis=spec.axis),
+        offsets + sums,
+    )
+
+
+def _ragged_repeat_call(spec: Segments, x: Any, counts: Any) -> KernelCall:
+    return _call("ragged_expand_v1", spec, x, counts, spec.rows)
+
+
+def _segment_sum_call(spec: Segments, dout: Any, counts: Any) -> KernelCall:
+    # At worst, one segment holds every row.
+    total = Buffer.like(dout, replaced(dout.shape, spec.axis, 1))
+    sums = scratch_for_sums(Buffer.like(dout), [total])
+    return _call("segment_sum_v1", spec, dout, counts, counts.shape[spec.axis], sums)
+
+
+# ---- Rules
+
+
+def _ragged_repeat_type(spec: Segments, x: ShapedArray, counts: ShapedArray) -> ShapedArray:
+    return x.update(shape=replaced(x.shape, spec.axis, spec.rows))
+
+
+def _segment_sum_type(spec: Segments, dout: ShapedArray, counts: ShapedArray) -> ShapedArray:
+    return dout.update(shape=replaced(dout.shape, spec.axis, counts.shape[spec.axis]))
+
+
+ragged_repeat_p, ragged_repeat_grad_p = define_linear(
+    Rules(
+        "ragged_repeat",
+        _ragged_repeat_type,
+        _ragged_repeat_xla,
+        _ragged_repeat_call,
+        computes=False,
+        full_operands=2,
+    ),
+    Rules(
+        "ragged_repeat_grad",
+        _segment_sum_type,
+        _segment_sum_xla,
+        _segment_sum_call,
+        computes=True,
+        full_operands=2,
+    ),
+)

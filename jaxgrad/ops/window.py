@@ -1,0 +1,73 @@
+"""One pooled axis, described by its windows' bounds. xla_ffi/plan/window.h is its twin."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgrad._arguments import is_static
+
+
+@dataclass(frozen=True)
+class Windows:
+    """`count` windows over `size` elements."""
+
+    size: int
+    count: int
+    window: int = 0  # 0 for PyTorch's adaptive bins, which have no stride or padding.
+    stride: int = 1
+    pad_low: int = 0
+    pad_high: int = 0
+
+    @classmethod
+    def adaptive(cls, size: int, count: int) -> "Windows":
+        if count != 0 and size % count == 0:
+            return cls(size, count, size // count, size // count)
+        return cls(size, count)
+
+    @property
+    def is_identity(self) -> bool:
+        return (self.window, self.stride, self.pad_low, self.count) == (1, 1, 0, self.size)
+
+    @property
+    def is_global(self) -> bool:
+        return (self.window, self.pad_low, self.count) == (self.size, 0, 1)
+
+    @property
+    def end(self) -> int:
+        """Where the last window ends, counted from the first element."""
+        return (self.count - 1) * self.stride + self.window - self.pad_low
+
+    def _positions(self, length: int) -> tuple[Any, Any]:
+        """The array library for this axis's tables, and 0, 1, ... in it."""
+        if is_static(self.size, self.count):
+            return np, np.arange(length, dtype=np.int64)
+        return jnp, jnp.arange(length)
+
+    def elements(self) -> tuple[Any, Any]:
+        """For each window, the first element that it holds and the one past its last."""
+        xp, o = self._positions(self.count)
+        if self.window == 0:
+            return o * self.size // self.count, -(-(o + 1) * self.size // self.count)
+        start = o * self.stride - self.pad_low
+        return xp.clip(start, 0, self.size), xp.clip(start + self.window, 0, self.size)
+
+    def holders(self) -> tuple[Any, Any]:
+        """For each element, the first window that holds it and the one past the last."""
+        xp, i = self._positions(self.size)
+        if self.window == 0:
+            return i * self.count // self.size, -(-(i + 1) * self.count // self.size)
+        first, last = (
+            (i + self.pad_low - self.window) // self.stride + 1,
+            (i + self.pad_low) // self.stride,
+        )
+        return xp.clip(first, 0, self.count), xp.clip(last + 1, 0, self.count)
+
+    def divisors(self, count_padding: bool) -> Any:
+        """This axis's factor in each window's divisor. What overhangs the padding never counts."""
+        if self.window == 0 or not count_padding:
+            begin, end = self.elements()
+            return end - begin
+        xp, o = self._positions(self.count)
+        return xp.minimum(self.pad_low + self.size + self.pad_high - o * self.stride, self.window)

@@ -1,0 +1,31 @@
+"""The primitives that jaxgrad's functions trace to, for code that interprets jaxprs.
+
+Each has two parameters: ``spec``, a frozen description of the op's arguments, and
+``implementation``. All operands and results of one equation have the same rank.
+"""
+
+from jaxgrad.ops.flip import flip_grad_p, flip_p
+from jaxgrad.ops.hermitian import hermitian_complete_grad_p, hermitian_complete_p
+from jaxgrad.ops.pooling import avg_pool_grad_p, avg_pool_p
+from jaxgrad.ops.product import multiply_grad_p, multiply_p, multiply_tangent_p
+from jaxgrad.ops.ragged import ragged_repeat_grad_p, ragged_repeat_p
+from jaxgrad.ops.repeat import repeat_grad_p, repeat_p
+from jaxgrad.ops.tile import tile_grad_p, tile_p
+
+__all__ = [
+    "avg_pool_grad_p",
+    "avg_pool_p",
+    "flip_grad_p",
+    "flip_p",
+    "hermitian_complete_grad_p",
+    "hermitian_complete_p",
+    "multiply_grad_p",
+    "multiply_p",
+    "multiply_tangent_p",
+    "ragged_repeat_grad_p",
+    "ragged_repeat_p",
+    "repeat_grad_p",
+    "repeat_p",
+    "tile_grad_p",
+    "tile_p",
+]

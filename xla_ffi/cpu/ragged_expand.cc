@@ -1,0 +1,69 @@
+// Ragged expand. Threads share out the rows of the result.
+#include "xla_ffi/cpu/kernels.h"
+#include "xla_ffi/cpu/segments.h"
+#include "xla_ffi/cpu/shuffle.h"
+
+namespace jaxgrad::cpu::JAXGRAD_ISA {
+namespace {
+
+// `fill(from, to, bytes, stop)` writes copies of the source's row at `from`. It may write on past
+// its `bytes`, as far as `stop`.
+template <typename Fill>
+void expand(const RaggedExpandPlan& plan, const Threads& threads, Fill given) {
+  const SegmentIndex index(plan);
+  const int64_t slabs = plan.batch * plan.outer;
+  const int64_t bytes = slabs * (plan.segments + plan.rows) * plan.inner;
+  parallel_for(threads, slabs * plan.rows, bytes, [&](int64_t begin, int64_t end) {
+    const Fill fill = given;
+    const int64_t inner = plan.inner, rows = plan.rows;
+    const std::byte* const stop = plan.result + end * inner;
+    for (int64_t slab = begin / rows; slab * rows < end; ++slab) {
+      const int64_t last = std::min(end - slab * rows, rows), from = slab * plan.segments;
+      std::byte* const to = plan.result + slab * rows * inner;
+      int64_t row = std::max<int64_t>(begin - slab * rows, 0);
+      const Segments segments(plan, slab / plan.outer);
+      for (Segment s = index.find(slab / plan.outer, row);; row = s.end, s = segments.after(s)) {
+        fill((from + s.number) * inner, to + row * inner, (std::min(s.end, last) - row) * inner,
+             stop);
+        if (s.end >= last) break;
+      }
+    }
+  });
+}
+
+template <int Unit>
+void expand(const RaggedExpandPlan& plan, const Threads& threads) {
+  constexpr int kBytes = Shuffle<Unit>::kBytes;
+  const int64_t inner = plan.inner;
+  const RawSource<kBytes> source(plan.source, plan.batch * plan.outer * plan.segments * inner);
+  if (inner > kBytes) {
+    return expand(plan, threads,
+                  [=](int64_t from, std::byte* to, int64_t bytes, const std::byte* stop) {
+                    for (const std::byte* end = to + bytes; to < end; to += inner) {
+                      for (int64_t i = 0; i < inner; i += kBytes)
+                        store_before(to + i, stop, source.load(from + i));
+                    }
+                  });
+  }
+  const Shuffle<Unit> replicate(Unit, [&](int lane) { return lane % (inner / Unit); });
+  const int64_t width = kBytes / inner * inner;
+  expand(plan, threads, [=](int64_t from, std::byte* to, int64_t bytes, const std::byte* stop) {
+    // One store even for no copies, so that small random counts leave no branch to mispredict.
+    const Raw<kBytes> copies = replicate(source.load(from));
+    store_before(to, stop, copies);
+    for (int64_t i = width; i < bytes; i += width) store_before(to + i, stop, copies);
+  });
+}
+
+}  // namespace
+
+void run(const RaggedExpandPlan& plan, const Threads& threads) {
+  visit_unit(plan.inner > kVectorBytes ? 4 : plan.inner,
+             [&](auto unit) { expand<unit>(plan, threads); });
+}
+
+const char* strategy(const RaggedExpandPlan& plan) {
+  return plan.inner > kVectorBytes ? "copy rows" : "replicate small items";
+}
+
+}  // namespace jaxgrad::cpu::JAXGRAD_ISA

@@ -1,0 +1,75 @@
+// Permutations that are chosen at run time. They let one loop serve every small inner shape.
+#pragma once
+
+#include "xla_ffi/cpu/simd.h"
+
+namespace jaxgrad::cpu::JAXGRAD_ISA {
+
+// A lane that takes its value from nowhere, and is zero.
+inline constexpr int kNoLane = -1;
+
+// Moves pieces of `Unit` bytes (1, 2 or 4) within the widest vector that can do so in one step.
+template <int Unit>
+class Shuffle {
+ public:
+  static constexpr int kBytes = Unit == 4 || (Unit == 2 && kVectorBytes == 64) ? kVectorBytes : 16;
+
+  Shuffle() = default;
+
+  // Lane i of the result is lane `from(i)` of the argument. Lanes have `lane_bytes` each.
+  template <typename From>
+  Shuffle(int lane_bytes, From from) {
+    const int pieces = lane_bytes / static_cast<int>(sizeof(Index));
+    for (int lane = 0, i = 0; lane < kBytes / lane_bytes; ++lane) {
+      const int source = static_cast<int>(from(lane));
+      for (int piece = 0; piece < pieces; ++piece) {
+        index_[i++] = static_cast<Index>(source == kNoLane ? -1 : source * pieces + piece);
+      }
+    }
+  }
+
+  template <typename V>
+  V operator()(V v) const {
+    static_assert(sizeof(V) == kBytes);
+#if defined(__AVX512BW__)
+    // An index of -1 picks from the second vector.
+    if constexpr (kBytes == 64 && Unit == 4) {
+      return as<V>(_mm512_permutex2var_epi32(as<__m512i>(v), as<__m512i>(index_), __m512i{}));
+    } else if constexpr (kBytes == 64) {
+      const __mmask32 used = ~_mm512_movepi16_mask(as<__m512i>(index_));
+      return as<V>(_mm512_maskz_permutexvar_epi16(used, as<__m512i>(index_), as<__m512i>(v)));
+    }
+#elif defined(__AVX2__)
+    if constexpr (kBytes == 32) {
+      return as<V>(as<Indices>(_mm256_permutevar8x32_epi32(as<__m256i>(v), as<__m256i>(index_))) &
+                   (index_ >= 0));
+    }
+#endif
+    if constexpr (kBytes == 16) {
+#if defined(__x86_64__)
+      return as<V>(_mm_shuffle_epi8(as<__m128i>(v), as<__m128i>(index_)));
+#elif defined(__aarch64__)
+      return as<V>(vqtbl1q_u8(as<uint8x16_t>(v), as<uint8x16_t>(index_)));
+#else
+      return as<V>(
+          tabulate<Raw<16>>([&](int i) { return index_[i] < 0 ? 0 : as<Raw<16>>(v)[index_[i]]; }));
+#endif
+    }
+  }
+
+ private:
+  using Index =
+      std::conditional_t<kBytes == 16, int8_t, std::conditional_t<Unit == 2, int16_t, int32_t>>;
+  using Indices = Vector<Index, kBytes>;
+  Indices index_{};
+};
+
+// Calls `f` with the largest unit that a shuffle of items of `item_bytes` can use.
+template <typename F>
+void visit_unit(int64_t item_bytes, F f) {
+  if (item_bytes % 4 == 0) return f(std::integral_constant<int, 4>{});
+  if (item_bytes % 2 == 0) return f(std::integral_constant<int, 2>{});
+  f(std::integral_constant<int, 1>{});
+}
+
+}  // namespace jaxgrad::cpu::JAXGRAD_ISA

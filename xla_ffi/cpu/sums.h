@@ -1,0 +1,180 @@
+// The two ways to add many vectors, and the way to add within one. The order of the additions
+// depends on the counts alone.
+#pragma once
+
+#include "xla_ffi/cpu/arithmetic.h"
+#include "xla_ffi/cpu/steps.h"
+
+namespace jaxgrad::cpu::JAXGRAD_ISA {
+
+// The sum of `term(i)` for i in [0, count).
+template <typename R, typename Term>
+JAXGRAD_INLINE inline Vector<R> sum_along(int64_t count, Term term) {
+  constexpr int64_t kBlock = 32;  // Eight additions to each of four chains, which hide the latency.
+  Total<R> total{};
+  for (int64_t i = 0;;) {
+    const int64_t end = std::min(i + kBlock, count);
+    Vector<R> a{}, b{}, c{}, d{};
+    for (; i + 4 <= end; i += 4) {
+      a += term(i);
+      b += term(i + 1);
+      c += term(i + 2);
+      d += term(i + 3);
+    }
+    for (; i < end; ++i) a += term(i);
+    const Vector<R> block = (a + b) + (c + d);
+    if (count <= kBlock) return block;
+    total.add(block);
+    if (i == count) return total.rounded();
+  }
+}
+
+// The most steps that `sum_across` keeps totals for. They stay in the L1 cache.
+inline constexpr int64_t kTileSteps = 128;
+
+// Adds `rows` rows of `steps` vectors each, a `group` of rows at a time, so that memory is read in
+// a few long streams. `add_group(first_row, row_count, begin, end, use)` must call `use(step, sum)`
+// for each step in [begin, end). Each whole sum goes to `emit(step, sum)`.
+template <typename R, typename AddGroup, typename Emit>
+JAXGRAD_INLINE inline void sum_across(int64_t rows, int64_t group, int64_t steps,
+                                      AddGroup add_group, Emit emit) {
+  const bool one_group = rows <= group;
+  Total<R> totals[kTileSteps];
+  for (int64_t begin = 0, end; begin < steps; begin = end) {
+    end = one_group ? steps : std::min(begin + kTileSteps, steps);
+    if (!one_group) std::fill_n(totals, end - begin, Total<R>{});
+    int64_t row = 0;
+    do {
+      add_group(row, std::min(group, rows - row), begin, end,
+                [&](int64_t step, Vector<R> sum) JAXGRAD_INLINE {
+                  one_group ? emit(step, sum) : totals[step - begin].add(sum);
+                });
+    } while ((row += group) < rows);
+    for (int64_t step = begin; step < end && !one_group; ++step)
+      emit(step, totals[step - begin].rounded());
+  }
+}
+
+// Adds those lanes of a step that share an element of `result`, and packs the sums together.
+template <typename R>
+class Fold {
+ public:
+  Fold(const Steps& steps, const Axes& result) {
+    const int width = static_cast<int>(steps.width());
+    for (int i = 0, stride = 1; i <= steps.axis; ++i) {
+      const int size = static_cast<int>(i < steps.axis ? result.size[i] : steps.blocks);
+      // Halves the axis until one element is left.
+      for (int left = result.stride[i] ? 1 : size; left > 1;) {
+        const int kept = (left + 1) / 2;
+        stages_[stage_count_++] = Shuffle<4>(sizeof(R), [&](int lane) {
+          return lane < width && lane / stride % size + kept < left ? lane + kept * stride
+                                                                    : kNoLane;
+        });
+        left = kept;
+      }
+      stride *= size;
+    }
+    if (stage_count_ == 0) return;
+    int first_lane[kLanes<R>] = {};
+    for (int lane = width - 1; lane >= 0; --lane) first_lane[steps.offset(result, lane)] = lane;
+    pack_ = Shuffle<4>(sizeof(R), [&](int lane) { return first_lane[lane]; });
+  }
+
+  Vector<R> operator()(Vector<R> v) const {
+    if (stage_count_ == 0) return v;
+    for (int i = 0; i < stage_count_; ++i) v += stages_[i](v);
+    return pack_(v);
+  }
+
+ private:
+  Shuffle<4> stages_[6], pack_;  // Sixteen lanes never need more than five halvings.
+  int stage_count_ = 0;
+};
+
+// Sums of consecutive rows of an array, when at least two rows fit in a vector.
+template <typename R>
+class NarrowRows {
+ public:
+  static bool suits(int64_t width) { return 2 * width <= kLanes<R>; }
+
+  explicit NarrowRows(int64_t width) : NarrowRows(shape(suits(width) ? width : 1)) {}
+
+  // Lanes past the rows' width are unspecified.
+  template <typename T>
+  JAXGRAD_INLINE Vector<R> sum(const T* first, int64_t elements) const {
+    const int64_t whole = elements >= kLanes<R> ? (elements - kLanes<R>) / step_ + 1 : 0;
+    Vector<R> sum =
+        sum_along<R>(whole, [&](int64_t i) JAXGRAD_INLINE { return load(first + i * step_); });
+    for (int64_t done = whole * step_; done < elements; done += step_) {
+      sum += load(first + done, std::min(step_, elements - done));
+    }
+    return fold_(sum);
+  }
+
+ private:
+  static Axes shape(int64_t width) {
+    Axes axes;
+    axes.add(width, 1);
+    axes.add(kLanes<R>, 0);
+    return axes;
+  }
+  explicit NarrowRows(const Axes& axes)
+      : step_(Steps(axes, kLanes<R>).width()), fold_(Steps(axes, kLanes<R>), axes) {}
+
+  int64_t step_;
+  Fold<R> fold_;
+};
+
+// The `add_group` of `sum_across` for `count` rows of `width` elements. Row r starts at `row(r)`,
+// and its terms are `weigh(r, vector)`.
+template <typename T, typename Row, typename Weigh, typename Use>
+JAXGRAD_INLINE inline void add_rows(int64_t count, int64_t width, int64_t begin, int64_t end,
+                                    Row row, Weigh weigh, Use use) {
+  constexpr int64_t kStep = kLanes<T>;
+  const int64_t whole = std::min(end, width / kStep);
+  int64_t step = begin;
+  // Four columns at a time share the loop over rows.
+  for (; step + 4 <= whole; step += 4) {
+    Reals<T> a{}, b{}, c{}, d{};
+    for (int64_t r = 0; r < count; ++r) {
+      const T* from = row(r) + step * kStep;
+      a += weigh(r, load(from));
+      b += weigh(r, load(from + kStep));
+      c += weigh(r, load(from + 2 * kStep));
+      d += weigh(r, load(from + 3 * kStep));
+    }
+    use(step, a);
+    use(step + 1, b);
+    use(step + 2, c);
+    use(step + 3, d);
+  }
+  for (; step < end; ++step) {
+    Reals<T> sum{};
+    if (step < whole) {
+      for (int64_t r = 0; r < count; ++r) sum += weigh(r, load(row(r) + step * kStep));
+    } else {
+      for (int64_t r = 0; r < count; ++r)
+        sum += weigh(r, load(row(r) + step * kStep, width % kStep));
+    }
+    use(step, sum);
+  }
+}
+
+// Covers common windows in one group, and is within the number of streams that prefetchers follow.
+inline constexpr int64_t kGroupRows = 16;
+
+// Calls `emit(column, sum)` for each vector of columns of `rows` rows of `width` elements.
+template <typename T, typename Row, typename Emit>
+JAXGRAD_INLINE inline void sum_rows(int64_t rows, int64_t width, Row row, Emit emit) {
+  const auto add_group = [&](int64_t first, int64_t count, int64_t begin, int64_t end,
+                             auto use) JAXGRAD_INLINE {
+    add_rows<T>(
+        count, width, begin, end, [&](int64_t r) JAXGRAD_INLINE { return row(first + r); },
+        [](int64_t, Reals<T> v) JAXGRAD_INLINE { return v; }, use);
+  };
+  sum_across<Real<T>>(rows, kGroupRows, ceil_div(width, kLanes<T>), add_group,
+                      [&](int64_t step, Reals<T> sum)
+                          JAXGRAD_INLINE { emit(step * kLanes<T>, sum); });
+}
+
+}  // namespace jaxgrad::cpu::JAXGRAD_ISA
