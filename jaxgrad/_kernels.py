@@ -63,7 +63,7 @@ class KernelCall:
         return (*self.results, Buffer((parts, row), np.dtype(np.uint8)))
 
     def strategy(self, backend: Backend) -> str:
-        """How the back end would run the call. Raises ValueError if it is past a kernel's limits."""
+        """How the back end would run the call. Past a kernel's limits, raises ValueError."""
 
         def describe(buffers: Sequence[Buffer]) -> list[tuple[str, int, tuple[int, ...]]]:
             return [(b.dtype.name, b.dtype.itemsize, b.shape) for b in buffers]

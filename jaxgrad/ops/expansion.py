@@ -36,7 +36,7 @@ class Expansion(Spec):
         return tuple(size // count for size, count in zip(shape, self.counts, strict=True))
 
     def views(self, shape: Shape) -> tuple[Shape, Shape]:
-        """Shapes for an array of `shape` and for its expansion, such that one broadcasts to the other."""
+        """Shapes for an array and for its expansion, such that one broadcasts to the other."""
         small: list[int] = []
         full: list[int] = []
         for size, count in zip(shape, self.counts, strict=True):

@@ -164,7 +164,7 @@ def adaptive_avg_pool1d(
     channels_last: bool = False,
     implementation: Implementation | None = None,
 ) -> jax.Array:
-    """Averages ``(..., C, L)`` to a given size. The arguments are those of `adaptive_avg_pool3d`.
+    """Averages ``(..., C, L)`` to a given size. See `adaptive_avg_pool3d` for the arguments.
 
     Examples:
       >>> jaxgrad.adaptive_avg_pool1d(jnp.array([[1.0, 2.0, 6.0]]), 2)
@@ -180,7 +180,7 @@ def adaptive_avg_pool2d(
     channels_last: bool = False,
     implementation: Implementation | None = None,
 ) -> jax.Array:
-    """Averages ``(..., C, H, W)`` to a given size. The arguments are those of `adaptive_avg_pool3d`.
+    """Averages ``(..., C, H, W)`` to a given size. See `adaptive_avg_pool3d` for the arguments.
 
     Examples:
       >>> jaxgrad.adaptive_avg_pool2d(jnp.ones((8, 3, 30, 40)), 7).shape
@@ -198,7 +198,7 @@ def adaptive_avg_pool3d(
 ) -> jax.Array:
     """Averages down or up to a given size, as `torch.nn.functional.adaptive_avg_pool3d` does.
 
-    Bin ``i`` of ``m`` over ``n`` elements runs from ``floor(i * n / m)`` to ``ceil((i + 1) * n / m)``.
+    Bin ``i`` of ``m`` over ``n`` elements is ``[floor(i * n / m), ceil((i + 1) * n / m))``.
     Sums are carried in at least float32 and rounded once.
 
     Args:
@@ -259,7 +259,8 @@ def _read_padding(padding: Any, rank: int, function: str) -> _Pads:
     pads = tuple([_arguments.integers(entry, function, "padding", 0) for entry in entries])
     if len(pads) not in (1, rank) or any(len(pad) not in (1, 2) for pad in pads):
         raise ValueError(
-            f"{function}: padding must have an integer or a (low, high) pair for each of {rank} axes, got {padding!r}"
+            f"{function}: padding must have an integer or a (low, high) pair for each of "
+            f"{rank} axes, got {padding!r}"
         )
     if any(is_static(n) and n > _MAX_EXTENT for pad in pads for n in pad):
         raise ValueError(f"{function}: padding must be less than 2**60, got {padding!r}")
@@ -338,7 +339,8 @@ def _padding_of(request: _Sliding, axis: int, size: int) -> tuple[int, int]:
     pad = request.pads[axis]
     if not request.is_flax and len(pad) == 1 and 2 * pad[0] > window:
         raise ValueError(
-            f"{request.function}: padding must be at most half of kernel_size {window}, got {pad[0]}"
+            f"{request.function}: padding must be at most half of kernel_size {window}, "
+            f"got {pad[0]}"
         )
     if not request.is_flax and max(pad) >= window:
         raise ValueError(
@@ -353,7 +355,8 @@ def _sliding_windows(request: _Sliding, axis: int, size: int) -> Windows:
     room = low + size + high - window
     if not request.is_flax and is_static(room) and (room < 0 or size == 0):
         raise ValueError(
-            f"{request.function}: kernel_size {window} does not fit an axis of {size} with padding {(low, high)}"
+            f"{request.function}: kernel_size {window} does not fit an axis of {size} "
+            f"with padding {(low, high)}"
         )
     count = room // stride + 1
     if request.ceil_mode and not isinstance(request.pads, str):

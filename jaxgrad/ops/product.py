@@ -329,7 +329,7 @@ def _multiply_grad_transpose_rule(
 
 
 def _multiply_grad_dce_rule(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    """Drops the gradient that nobody reads. The equation is the last argument in every JAX version."""
+    """Drops the gradient that nobody reads. The equation comes last in every JAX version."""
     eqn = rest[-1]
     inputs = [any(used), *used]
     if not any(used):
