@@ -1,0 +1,44 @@
+# Every target does its own set-up, in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := pyproject.toml CMakeLists.txt $(shell find xla_ffi cuda -type f 2>/dev/null)
+
+.PHONY: demo test stress bench lint clean
+
+demo: $(VENV)/built
+	$(BIN)/python -m examples.demo
+
+test: $(VENV)/built
+	$(BIN)/python -m pytest -q -rs -n auto --maxprocesses 8
+
+stress: $(VENV)/built
+	$(BIN)/python -m pytest -q -rs -m stress --durations 0
+
+bench: $(VENV)/built
+	$(BIN)/python -m pip install -q matplotlib
+	$(BIN)/python -m bench
+
+lint: $(VENV)/tools
+	$(BIN)/python -m pip install -q clang-format==23.1.5 mypy==2.5.0 ruff==0.17.8
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	git ls-files '*.h' '*.cc' '*.cu' '*.cuh' | xargs $(BIN)/clang-format --dry-run --Werror
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/tools:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxgrad needs Python 3.11 or newer: name one with make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q --disable-pip-version-check \
+		'jax>=0.10.2' cmake nanobind ninja pybind11 scikit-build-core pytest pytest-xdist tqdm
+	@touch $@
+
+# Built in place, so that a change recompiles only what it touches. Python is read from the checkout.
+$(VENV)/built: $(VENV)/tools $(NATIVE)
+	@echo "Compiling the kernels. The first time takes a few minutes."
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install -q --disable-pip-version-check \
+		--no-build-isolation --no-deps --config-settings=build-dir=build/make .
+	@touch $@

@@ -1,0 +1,46 @@
+"""The back ends that the op tests run on."""
+
+import contextlib
+
+import jax
+import pytest
+
+from jaxgrad import _cpu
+from tests.harness import Runner
+
+
+@contextlib.contextmanager
+def _instruction_set(name):
+    previous = _cpu.instruction_set()
+    _cpu.use_instruction_set(name)
+    try:
+        yield
+    finally:
+        _cpu.use_instruction_set(previous)
+
+
+def _runner(name):
+    if name == "xla":
+        return Runner("xla")
+    if name == "kernel" and jax.default_backend() == "cpu":
+        # The instruction set is chosen when a program runs, so one compilation serves them all.
+        return Runner("kernel", dict.fromkeys(_cpu.instruction_sets(), _instruction_set))
+    return Runner("kernel")
+
+
+@pytest.fixture(scope="session", params=["kernel", "xla"])
+def run(request):
+    """Each implementation. The kernels run once for each instruction set of this processor."""
+    return _runner(request.param)
+
+
+@pytest.fixture(scope="session", params=["kernel"])
+def kernels(request):
+    """As `run`, for tests of the kernels alone."""
+    return _runner(request.param)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
