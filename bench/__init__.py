@@ -1,0 +1,1 @@
+"""Benchmarks against native XLA, PyTorch and the memory limit. Run `python -m bench --help`."""

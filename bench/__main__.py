@@ -1,0 +1,129 @@
+"""Times jaxgrad beside native XLA, PyTorch and the memory limit."""
+
+import argparse
+import json
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+import jax
+from tqdm import tqdm
+
+from bench import machine, ops, overhead, report, scaling, steps
+from bench.cases import FAMILIES, all_cases
+from bench.torch_peer import TorchPeer
+
+SUITES = ("ops", "steps", "overhead", "scaling")
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add(
+        "--suite", nargs="+", choices=SUITES, default=["ops"], help="what to measure (default: ops)"
+    )
+    add("--op", nargs="+", choices=FAMILIES, help="only these ops")
+    add("--match", default="", metavar="TEXT", help="only cases and steps whose names contain this")
+    add("--shapes", choices=("main", "extra", "all"), default="all", help="which single ops")
+    add(
+        "--size",
+        nargs="+",
+        choices=steps.SIZES,
+        default=["medium"],
+        help="the sizes of the whole steps",
+    )
+    add(
+        "--against",
+        nargs="*",
+        choices=ops.CONTENDERS[1:],
+        default=ops.CONTENDERS[1:],
+        help="what to time beside the kernels",
+    )
+    add("--rounds", type=int, default=5, help="how many turns each contender has")
+    add("--no-huge-pages", action="store_true", help="turn transparent huge pages off for this run")
+    add(
+        "--out",
+        type=Path,
+        default=Path("build/bench.json"),
+        help="the JSON file; the chart goes beside it",
+    )
+    add(
+        "--compare",
+        nargs=2,
+        type=Path,
+        metavar=("BEFORE", "AFTER"),
+        help="compare two JSON files, and measure nothing",
+    )
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {args.rounds}")
+    if not {"jnp", "xla"} & set(args.against):
+        parser.error("--against must include jnp or xla, to check the results with")
+    return args
+
+
+def _jobs(
+    args: argparse.Namespace, torch: TorchPeer | None
+) -> list[tuple[str, Callable[[], Iterable[report.Row]]]]:
+    contenders = ["kernel", *args.against]
+    cases = [
+        case
+        for case in all_cases()
+        if case.op in (args.op or FAMILIES)
+        and args.match in case.name
+        and args.shapes != ("main" if case.extra else "extra")
+    ]
+    chosen_steps = [
+        (step, size) for step in steps.STEPS if args.match in step.__name__ for size in args.size
+    ]
+    jobs = {
+        "ops": [partial(ops.measure, case, contenders, torch, args.rounds) for case in cases],
+        "steps": [partial(steps.measure, *pair, contenders, args.rounds) for pair in chosen_steps],
+        "overhead": [partial(overhead.measure, args.rounds)],
+        "scaling": [partial(scaling.measure, args.rounds)],
+    }
+    return [(suite, job) for suite in args.suite for job in jobs[suite]]
+
+
+def _save(run: report.Run, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(run, indent=1))
+    print(f"\nWrote {path}.")
+    if any("limit" in row["seconds"] for row in run.get("ops", ())):
+        try:
+            from bench import chart
+        except ModuleNotFoundError:
+            print("Install matplotlib to get a chart.")
+            return
+        chart.draw(
+            run["ops"],
+            ", ".join(f"{k}: {v}" for k, v in run["machine"].items()),
+            path.with_suffix(".png"),
+        )
+        print(f"Wrote {path.with_suffix('.png')}.")
+
+
+def main() -> None:
+    args = _arguments()
+    if args.compare:
+        print(report.compare(*(json.loads(path.read_text()) for path in args.compare)))
+        return
+    if args.no_huge_pages:
+        machine.disable_huge_pages()
+    with_torch = "ops" in args.suite and "torch" in args.against and TorchPeer.is_installed()
+    torch = TorchPeer("cpu" if jax.default_backend() == "cpu" else "cuda") if with_torch else None
+    run: report.Run = {"machine": machine.describe(with_torch)}
+    try:
+        if not (jobs := _jobs(args, torch)):
+            raise SystemExit("No case matches these filters.")
+        for suite, job in tqdm(jobs, unit="case", disable=None):
+            run.setdefault(suite, []).extend(job())
+    finally:
+        if torch:
+            torch.close()
+    print(report.render(run))
+    _save(run, args.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,278 @@
+"""The single ops, each written for jaxgrad, for plain JAX and for PyTorch."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+import jaxgrad
+from bench import native
+from bench.inputs import noise
+
+Shape = tuple[int, ...]
+F16, BF16, F32, F64, C64, U8 = (
+    jnp.float16,
+    jnp.bfloat16,
+    np.float32,
+    np.float64,
+    np.complex64,
+    np.uint8,
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    label: str
+    shapes: tuple[Shape, ...]  # Of the operands that have gradients.
+    dtype: Any
+    ours: Callable[..., Any]
+    native: Callable[..., Any]
+    torch: Callable[..., Any]  # Takes the torch module first.
+    counts: np.ndarray | None = None  # One more operand.
+    extra: bool = False  # A shape that is here to keep the tuning honest.
+
+    @property
+    def name(self) -> str:
+        return f"{self.label} {np.dtype(self.dtype).name}"
+
+    @property
+    def family(self) -> str:
+        return FAMILIES[self.op]
+
+    def operands(self) -> list[np.ndarray]:
+        arrays = [noise(shape, self.dtype, seed) for seed, shape in enumerate(self.shapes)]
+        return arrays if self.counts is None else [*arrays, self.counts]
+
+
+FAMILIES = {
+    "tile": "tile, repeat",
+    "repeat": "tile, repeat",
+    "multiply": "multiply",
+    "flip": "flip, Hermitian",
+    "hermitian": "flip, Hermitian",
+    "pool": "pool",
+}
+
+
+def _text(value: Any) -> str:
+    return str(value).replace(" ", "")
+
+
+def tile(shape: Shape, reps: Shape, dtype: Any = F32, transposed: bool = False) -> Case:
+    def view(x: Any) -> Any:
+        return x.T if transposed else x
+
+    return Case(
+        "tile",
+        f"{_text(shape)}{'.T' * transposed} x {_text(reps)}",
+        (shape,),
+        dtype,
+        lambda x: jaxgrad.tile(view(x), reps),
+        lambda x: jnp.tile(view(x), reps),
+        lambda torch, x: torch.tile(view(x), reps),
+    )
+
+
+def repeat(shape: Shape, counts: Shape, axes: Shape, dtype: Any = F32) -> Case:
+    def in_torch(torch: Any, x: Any) -> Any:
+        for count, axis in zip(counts, axes, strict=True):
+            x = x.repeat_interleave(count, axis)
+        return x
+
+    return Case(
+        "repeat",
+        f"{_text(shape)} x {_text(counts)} on {_text(axes)}",
+        (shape,),
+        dtype,
+        lambda x: jaxgrad.repeat(x, counts, axes),
+        lambda x: native.repeat(x, counts, axes),
+        in_torch,
+    )
+
+
+def ragged(shape: Shape, counts: np.ndarray, label: str, dtype: Any = F32) -> Case:
+    total = int(counts.sum())
+    return Case(
+        "repeat",
+        f"{_text(shape)} by {label}",
+        (shape,),
+        dtype,
+        lambda x, counts: jaxgrad.repeat(x, counts, 0, total_repeat_length=total),
+        lambda x, counts: jnp.repeat(x, counts, 0, total_repeat_length=total),
+        lambda torch, x, counts: x.repeat_interleave(counts, 0, output_size=total),
+        counts.astype(np.int32),
+    )
+
+
+def small_counts(shape: Shape, dtype: Any = F32) -> Case:
+    return ragged(shape, np.random.default_rng(0).integers(0, 16, shape[0]), "counts 0-15", dtype)
+
+
+def multiply(x: Shape, y: Shape, dtype: Any = F32) -> Case:
+    label = f"{_text(x)} * {_text(y)}"
+    return Case(
+        "multiply", label, (x, y), dtype, jaxgrad.multiply, jnp.multiply, lambda _, x, y: x * y
+    )
+
+
+def flip(shape: Shape, axes: Shape, dtype: Any = F32) -> Case:
+    return Case(
+        "flip",
+        f"{_text(shape)} on {_text(axes)}",
+        (shape,),
+        dtype,
+        lambda x: jaxgrad.flip(x, axes),
+        lambda x: jnp.flip(x, axes),
+        lambda torch, x: torch.flip(x, axes),
+    )
+
+
+def hermitian(shape: Shape, n: int, dtype: Any) -> Case:
+    def in_torch(torch: Any, half: Any) -> Any:
+        m = half.shape[-1]
+        full = torch.nn.functional.pad(half, (0, n - m))
+        full[..., 0, m:] = half[..., 0, 1 : 1 + n - m].flip(-1).conj()
+        full[..., 1:, m:] = half[..., 1:, 1 : 1 + n - m].flip(-2, -1).conj()
+        return full
+
+    return Case(
+        "hermitian",
+        f"{_text(shape)} to {n}",
+        (shape,),
+        dtype,
+        lambda half: jaxgrad.hermitian_complete(half, n, (-2, -1)),
+        lambda half: native.hermitian_complete(half, n),
+        in_torch,
+    )
+
+
+def pool(
+    shape: Shape, window: Any, stride: Any, padding: int = 0, dtype: Any = F32, last: bool = False
+) -> Case:
+    rank = len(shape) - 2
+    windows, strides = (tuple(map(int, np.broadcast_to(value, rank))) for value in (window, stride))
+    name = f"avg_pool{rank}d"
+
+    def in_torch(torch: Any, x: Any) -> Any:
+        y = getattr(torch.nn.functional, name)(
+            x.movedim(-1, 1) if last else x, windows, strides, padding
+        )
+        return y.movedim(1, -1) if last else y
+
+    return Case(
+        "pool",
+        f"{_text(shape)}{' last' * last} {_text(window)}/{_text(stride)}"
+        + f" pad {padding}" * bool(padding),
+        (shape,),
+        dtype,
+        lambda x: getattr(jaxgrad, name)(x, windows, strides, padding, channels_last=last),
+        lambda x: native.avg_pool(x, windows, strides, padding, channels_last=last),
+        in_torch,
+    )
+
+
+def adaptive(shape: Shape, size: Shape, dtype: Any = F32) -> Case:
+    name = f"adaptive_avg_pool{len(size)}d"
+    return Case(
+        "pool",
+        f"{_text(shape)} to {_text(size)}",
+        (shape,),
+        dtype,
+        lambda x: getattr(jaxgrad, name)(x, size),
+        lambda x: native.adaptive_avg_pool(x, size),
+        lambda torch, x: getattr(torch.nn.functional, name)(x, size),
+    )
+
+
+def _main_cases() -> Iterator[Case]:
+    """Shapes from models and from reports of slow ops."""
+    dtype: Any
+    for dtype in (F32, BF16):
+        yield tile((3, 4), (20, 10, 15, 25), dtype)
+        yield tile((3, 4), (16, 32), dtype)
+        yield tile((1, 1920), (1280, 1), dtype)
+        for k in (1, 2, 4):
+            for transposed in (False, True):
+                yield tile((320 // k, 480 // k), (16 * k, 16 * k), dtype, transposed)
+
+    yield repeat((2, 2048, 8, 128), (4,), (2,), BF16)
+    yield repeat((64, 128, 128), (2,), (2,))
+    yield repeat((1, 64, 16, 32, 32), (2, 2, 2), (2, 3, 4))
+    yield small_counts((20000, 32))
+    yield ragged((257, 128), np.where(np.arange(257) == 100, 8193 - 256, 1), "one large count")
+
+    for dtype in (F32, F16, BF16):
+        for y in ((768,), (16, 256, 1), (16, 1, 768)):
+            yield multiply((16, 256, 768), y, dtype)
+        yield multiply((16, 64, 56, 56), (16, 64, 1, 1), dtype)
+        yield multiply((50, 128, 1000), (50, 128, 1000), dtype)
+        yield multiply((50, 128, 1000), (), dtype)
+        yield multiply((2048, 1), (1, 2048), dtype)
+        yield multiply((1000000, 3), (1000000, 1), dtype)
+    yield multiply((8, 1024, 8, 64), (1024, 1, 64), C64)
+    yield multiply((16, 320, 320), (320, 320), C64)
+
+    yield flip((128, 128, 64, 3), (-1,))
+    yield flip((32, 128, 64, 13, 3), (-2, -1))
+    yield flip((2048, 2048), (0,))
+    yield flip((2048, 2048), (1,))
+    yield flip((32, 224, 224, 3), (2,), U8)
+    yield flip((32, 768, 197), (-1,), BF16)
+    for dtype in (F32, C64):
+        yield hermitian((128, 64, 3, 32, 17), 32, dtype)
+        yield hermitian((32, 256, 129), 256, dtype)
+
+    for dtype in (F32, F16):
+        for n in (8, 32, 128):
+            yield pool((32, 3, n, n, n), 3, 2, dtype=dtype)
+    yield pool((2, 32, 64, 64, 64), 2, 2)
+    yield pool((8, 128, 8, 28, 28), 2, 2)
+    for channels in (64, 3):
+        for window in (2, 3):
+            yield pool((2, 32, 32, 32, channels), window, 2, last=True)
+    yield pool((2, 128, 16, 64, 64), (1, 2, 2), (1, 2, 2))
+    yield pool((8, 10, 7, 7, 1024), (2, 7, 7), 1, last=True)
+    yield pool((1, 1, 160, 192, 224), 9, 1, 4)
+    yield adaptive((4, 54, 16, 56, 56), (1, 1, 1))
+
+
+def _extra_cases() -> Iterator[Case]:
+    """Odd extents, few channels, small maps, other dtypes, and the rest of the pooling family."""
+    yield tile((37, 53, 3), (21, 19, 1))
+    yield tile((1001, 5), (1, 333), F16)
+    yield tile((3, 333, 335), (5, 1, 1), F64)
+    yield repeat((7, 223, 223, 3), (2, 3), (1, 2), BF16)
+    yield repeat((300, 501), (17,), (1,))
+    yield repeat((9, 77, 7, 7), (8, 8), (2, 3), C64)
+    yield small_counts((300001,))
+    yield small_counts((100003, 5), BF16)
+    yield multiply((31, 197, 383), (383,), F64)
+    yield multiply((33, 111, 113, 5), (33, 1, 1, 5), BF16)
+    yield multiply((255, 513, 7, 7), (513, 1, 1))
+    yield multiply((120001, 21), (120001, 1), F16)
+    yield multiply((301, 1, 37), (1, 299, 37))
+    yield multiply((45, 129, 131), (45, 1, 131), C64)
+    yield flip((17, 223, 225, 5), (1, 2))
+    yield flip((9, 333, 335, 3), (3,), F16)
+    yield flip((40001, 7, 7), (1,), F64)
+    yield flip((1021, 1023), (0, 1), C64)
+    yield hermitian((301, 63, 32), 63, C64)
+    yield pool((64, 64, 2048), 2, 2)
+    yield pool((1, 1, 8000001), 5, 3, 2)
+    yield pool((32, 4001, 40), 4, 4, last=True)
+    yield pool((32, 64, 56, 56), 2, 2)
+    yield pool((16, 48, 71, 71), 3, 1, 1, BF16)
+    yield pool((128, 256, 14, 14), 3, 2, 1)
+    yield pool((16, 223, 223, 5), 3, 2, 1, last=True)
+    yield pool((64, 96, 7, 9, 11), 3, 2, 1)
+    yield pool((3, 5, 45, 47, 49), 3, 2, dtype=F64)
+    yield adaptive((32, 128, 37, 41), (7, 7))
+    yield adaptive((128, 1024, 7, 7), (1, 1), BF16)
+
+
+def all_cases() -> list[Case]:
+    return [*_main_cases(), *(dataclasses.replace(case, extra=True) for case in _extra_cases())]

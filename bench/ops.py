@@ -1,0 +1,106 @@
+"""Times single ops, forward and backward apart."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxgrad
+from bench import timing
+from bench.cases import Case
+from bench.inputs import noise
+from bench.torch_peer import TorchPeer, sample_positions
+
+CONTENDERS = ("kernel", "auto", "xla", "optimize", "jnp", "torch", "limit")
+
+Row = dict[str, Any]
+
+
+def _backward(f: Callable[..., Any], differentiated: int) -> Callable[..., Any]:
+    """The gradients alone. The forward pass is dead, and jit removes it."""
+
+    def gradients(dout: jax.Array, *operands: jax.Array) -> Any:
+        rest = operands[differentiated:]
+        return jax.vjp(lambda *inputs: f(*inputs, *rest), *operands[:differentiated])[1](dout)
+
+    return gradients
+
+
+def _stream(results: Sequence[Any]) -> Callable[..., Any]:
+    """The memory limit: reads the operands and writes results of these types, and no more."""
+    types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
+    return jax.ffi.ffi_call("jaxgrad_stream_v1", types)
+
+
+def _measure_pass(
+    case: Case,
+    backward: bool,
+    args: list[jax.Array],
+    contenders: Sequence[str],
+    torch: TorchPeer | None,
+    rounds: int,
+) -> Row:
+    ours, native = (
+        _backward(f, len(case.shapes)) if backward else f for f in (case.ours, case.native)
+    )
+    programs = {
+        name: timing.compiled(ours, args, name)
+        for name in ("kernel", "auto", "xla")
+        if name in contenders
+    }
+    if "jnp" in contenders:
+        programs["jnp"] = timing.compiled(native, args)
+    if "optimize" in contenders and hasattr(jaxgrad, "optimize"):
+        programs["optimize"] = timing.compiled(jaxgrad.optimize(native), args)
+
+    want = jax.tree.leaves(programs["kernel"](*args))
+    # In half precision, the peers' long sums stall. Our XLA version still checks the kernel.
+    inexact_peers = (
+        want[0].dtype.itemsize == 2 and (backward or case.op == "pool") and case.op != "flip"
+    )
+    tolerance = timing.tolerance_for(case.dtype)
+    for name, program in programs.items():
+        if name != "kernel" and not (inexact_peers and name == "jnp"):
+            timing.check(f"{case.name}: {name}", program(*args), want, tolerance)
+    timed = {name: timing.jax_round(program, args) for name, program in programs.items()}
+
+    # Only multiply's gradient depends on the operands, and a ragged one's on the counts.
+    read = (
+        args if not backward or case.op == "multiply" else [args[0], *args[1 + len(case.shapes) :]]
+    )
+    if "limit" in contenders:
+        timed["limit"] = timing.jax_round(timing.compiled(_stream(want), read), read)
+    if torch and (samples := torch.prepare(case.name, backward)):
+        ours_there = [np.asarray(x).ravel()[sample_positions(x.size)] for x in want]
+        if not inexact_peers:
+            timing.check(f"{case.name}: torch", samples, ours_there, tolerance)
+        timed["torch"] = torch.round
+
+    moved = sum(x.nbytes for x in (*read, *want))
+    del want
+    return {
+        "op": case.op,
+        "family": case.family,
+        "case": case.name,
+        "pass": "backward" if backward else "forward",
+        "extra": case.extra,
+        "bytes": moved,
+        "seconds": timing.best_times(timed, rounds),
+    }
+
+
+def measure(
+    case: Case, contenders: Sequence[str], torch: TorchPeer | None, rounds: int
+) -> Iterator[Row]:
+    """A row for the forward pass, and one for the backward pass if the dtype has one."""
+    with jax.enable_x64(case.dtype == np.float64):
+        operands = list(map(jnp.asarray, case.operands()))
+        rows = [_measure_pass(case, False, operands, contenders, torch, rounds)]
+        if jnp.issubdtype(case.dtype, jnp.inexact):
+            dout = jnp.asarray(
+                noise(jax.eval_shape(case.native, *operands).shape, case.dtype, seed=9)
+            )
+            rows.append(_measure_pass(case, True, [dout, *operands], contenders, torch, rounds))
+    yield from rows

@@ -1,0 +1,53 @@
+"""What jaxgrad costs before any kernel runs: eager calls, tracing and compiling, and import."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxgrad
+from bench import native, timing
+
+_OPS: dict[str, Callable[[Any, jax.Array], jax.Array]] = {
+    "tile": lambda ops, x: ops.tile(x, (2, 2)),
+    "repeat": lambda ops, x: ops.repeat(x, 2, 1),
+    "multiply": lambda ops, x: ops.multiply(x, x),
+    "flip": lambda ops, x: ops.flip(x, -1),
+    "avg_pool3d": lambda ops, x: ops.avg_pool3d(x, (2, 2, 2), (2, 2, 2)),
+}
+_LIBRARIES = {"auto": jaxgrad, "jnp": native}
+
+_IMPORT = (
+    "import time, jax; t = time.perf_counter(); import jaxgrad; print(time.perf_counter() - t)"
+)
+
+
+def _compile_round(
+    op: Callable[[Any, jax.Array], jax.Array], ops: Any, x: jax.Array
+) -> timing.Round:
+    def run() -> float:
+        jax.clear_caches()
+        start = time.perf_counter()
+        jax.jit(jax.grad(lambda x: (op(ops, x) ** 2).sum())).lower(x).compile()
+        return time.perf_counter() - start
+
+    return run
+
+
+def measure(rounds: int) -> Iterator[dict[str, Any]]:
+    x = jnp.ones((1, 2, 4, 4, 4))
+    for name, op in _OPS.items():
+        eager = {key: timing.jax_round(op, (ops, x)) for key, ops in _LIBRARIES.items()}
+        yield {"case": f"eager {name}", "seconds": timing.best_times(eager, 4 * rounds)}
+    for name, op in _OPS.items():
+        compiling = {key: _compile_round(op, ops, x) for key, ops in _LIBRARIES.items()}
+        yield {
+            "case": f"trace and compile the gradient of {name}",
+            "seconds": timing.best_times(compiling, rounds),
+        }
+    imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(3)]
+    yield {"case": "import jaxgrad, after jax", "seconds": {"auto": min(imports)}}

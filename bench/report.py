@@ -1,0 +1,180 @@
+"""Turns measurements into tables."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+Row = dict[str, Any]
+Run = dict[str, Any]  # A list of rows for each suite, and a description of the machine.
+
+# Below this, a call's fixed cost hides how fast it moves memory.
+LARGE_BYTES = 4_000_000
+
+
+def table(header: Sequence[str], lines: Iterable[Sequence[str]], text_columns: int = 1) -> str:
+    """A Markdown table that also reads well in a terminal."""
+    rows = [header, *lines]
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    rule = ["-" * w if i < text_columns else "-" * (w - 1) + ":" for i, w in enumerate(widths)]
+
+    def line(cells: Sequence[str]) -> str:
+        padded = (
+            c.ljust(widths[i]) if i < text_columns else c.rjust(widths[i])
+            for i, c in enumerate(cells)
+        )
+        return "| " + " | ".join(padded) + " |"
+
+    return "\n".join(map(line, [header, rule, *rows[1:]]))
+
+
+def _ms(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:.3f}"
+
+
+def _times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}x"
+
+
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}"
+
+
+def speedup(row: Row, ours: str, *peers: str) -> float | None:
+    """How many times as fast `ours` is as the fastest of the peers that ran."""
+    seconds = row["seconds"]
+    times = [seconds[peer] for peer in peers if peer in seconds]
+    return min(times) / seconds[ours] if times and ours in seconds else None
+
+
+def mean_speedup(rows: Iterable[Row], ours: str, *peers: str) -> float | None:
+    ratios = [ratio for row in rows if (ratio := speedup(row, ours, *peers))]
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
+def _worst_speedup(rows: Iterable[Row], ours: str, *peers: str) -> float | None:
+    return min((ratio for row in rows if (ratio := speedup(row, ours, *peers))), default=None)
+
+
+def _contenders(rows: Sequence[Row], order: Sequence[str]) -> list[str]:
+    return [name for name in order if any(name in row["seconds"] for row in rows)]
+
+
+def ops_table(rows: Sequence[Row]) -> str:
+    names = _contenders(rows, ("kernel", "auto", "xla", "optimize", "jnp", "torch", "limit"))
+    lines = (
+        [
+            f"{row['op']} {row['case']}",
+            row["pass"],
+            *(_ms(row["seconds"].get(name)) for name in names),
+            _times(speedup(row, "kernel", "jnp", "torch")),
+            _percent(speedup(row, "kernel", "limit")),
+        ]
+        for row in rows
+    )
+    return table(
+        ["case", "pass", *(f"{name} ms" for name in names), "vs peer", "of limit"], lines, 2
+    )
+
+
+def by_family(rows: Sequence[Row]) -> dict[tuple[str, bool], list[Row]]:
+    """The rows of each family, with the main shapes apart from the extra ones."""
+    groups: dict[tuple[str, bool], list[Row]] = {}
+    for row in rows:
+        groups.setdefault((row["family"], row["extra"]), []).append(row)
+    return groups
+
+
+def ops_summary(rows: Sequence[Row]) -> str:
+    def line(family: str, extra: bool, group: list[Row]) -> list[str]:
+        large = [row for row in group if row["bytes"] > LARGE_BYTES]
+        return [
+            family,
+            "extra" if extra else "main",
+            _times(mean_speedup(group, "kernel", "jnp", "torch")),
+            _times(_worst_speedup(group, "kernel", "jnp", "torch")),
+            _percent(mean_speedup(large, "kernel", "limit")),
+            _times(mean_speedup(group, "kernel", "xla")),
+            *(
+                _times(f(group, name, "jnp"))
+                for name in ("auto", "xla")
+                for f in (mean_speedup, _worst_speedup)
+            ),
+        ]
+
+    header = [
+        "family",
+        "shapes",
+        "kernel vs peer",
+        "worst",
+        "of limit",
+        "vs our xla",
+        "auto vs jnp",
+        "worst",
+        "xla vs jnp",
+        "worst",
+    ]
+    return table(header, (line(*key, group) for key, group in by_family(rows).items()), 2)
+
+
+def against_jnp(rows: Sequence[Row]) -> str:
+    names = _contenders(rows, ("auto", "kernel", "optimize"))
+    lines = (
+        [
+            f"{row['case']} {row.get('size', '')}",
+            *(_ms(row["seconds"].get(name)) for name in ("jnp", "auto")),
+            *(_times(speedup(row, name, "jnp")) for name in names),
+        ]
+        for row in rows
+    )
+    return table(["case", "jnp ms", "auto ms", *(f"{name} vs jnp" for name in names)], lines)
+
+
+def scaling_table(rows: Sequence[Row]) -> str:
+    lines = (
+        [
+            row["case"],
+            _ms(row["seconds"]["kernel"]),
+            _times(speedup(row, "kernel", "tenfold")),
+            _times(row["memory_growth"]),
+        ]
+        for row in rows
+    )
+    return table(["case, forward and backward", "ms", "time at 10x", "memory at 10x"], lines)
+
+
+def render(run: Run) -> str:
+    parts = [", ".join(f"{key}: {value}" for key, value in run["machine"].items())]
+    if run.get("ops"):
+        parts += [ops_table(run["ops"]), ops_summary(run["ops"])]
+    parts += [against_jnp(run[suite]) for suite in ("steps", "overhead") if run.get(suite)]
+    if run.get("scaling"):
+        parts.append(scaling_table(run["scaling"]))
+    return "\n\n".join(parts)
+
+
+def compare(before: Run, after: Run) -> str:
+    """How many times as fast each contender became, for the cases that both runs have."""
+
+    def keyed(run: Run) -> dict[str, Row]:
+        rows = (row for suite, rows in run.items() if suite != "machine" for row in rows)
+        return {
+            " ".join(row[k] for k in ("op", "case", "pass", "size") if k in row): row
+            for row in rows
+        }
+
+    old, new = keyed(before), keyed(after)
+    gains = {
+        key: {
+            name: old[key]["seconds"][name] / t
+            for name, t in row["seconds"].items()
+            if name in old[key]["seconds"]
+        }
+        for key, row in new.items()
+        if key in old
+    }
+    names = list(dict.fromkeys(name for gain in gains.values() for name in gain))
+    lines = [[key, *(_times(gain.get(name)) for name in names)] for key, gain in gains.items()]
+    means = (
+        statistics.geometric_mean(g[name] for g in gains.values() if name in g) for name in names
+    )
+    return table(["case", *names], [*lines, ["geometric mean", *map(_times, means)]])

@@ -1,0 +1,75 @@
+"""Best times from interleaved rounds, and the check that contenders agree."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxgrad
+from jaxgrad._config import Implementation
+
+# One round of one contender, giving its best seconds per call.
+Round = Callable[[], float]
+
+# Long enough for the caches and the allocator to settle into a contender's own pattern.
+_ROUND_SECONDS = 0.02
+_MIN_CALLS = 3
+# A contender that has had this long is so slow that noise no longer matters.
+_ENOUGH_SECONDS = 1.0
+
+
+def one_round(call: Callable[[], Any]) -> float:
+    """The best time of `call`, which must wait for its result."""
+    best, calls, start = float("inf"), 0, time.perf_counter()
+    while True:
+        before = time.perf_counter()
+        call()
+        now = time.perf_counter()
+        best, calls = min(best, now - before), calls + 1
+        if now - start > (_ROUND_SECONDS if calls >= _MIN_CALLS else _ENOUGH_SECONDS):
+            return best
+
+
+def jax_round(compiled: Callable[..., Any], args: Sequence[Any]) -> Round:
+    return lambda: one_round(lambda: jax.block_until_ready(compiled(*args)))
+
+
+def best_times(contenders: Mapping[str, Round], rounds: int) -> dict[str, float]:
+    """Contenders take turns, so that a slow spell of the machine falls on them all."""
+    best = dict.fromkeys(contenders, float("inf"))
+    spent = dict.fromkeys(contenders, 0.0)
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            if spent[name] < _ENOUGH_SECONDS * 2:
+                start = time.perf_counter()
+                best[name] = min(best[name], run())
+                spent[name] += time.perf_counter() - start
+    return best
+
+
+def compiled(
+    f: Callable[..., Any], args: Sequence[Any], implementation: Implementation = "auto"
+) -> Any:
+    with jaxgrad.default_implementation(implementation):
+        return jax.jit(lambda *args: f(*args)).lower(*args).compile()
+
+
+@jax.jit
+def _distance(got: jax.Array, want: jax.Array) -> jax.Array:
+    wide = jnp.promote_types(want.dtype, jnp.float32)
+    return jnp.abs(got.astype(wide) - want.astype(wide)).max() / jnp.abs(want.astype(wide)).max()
+
+
+def check(what: str, got: Any, want: Any, tolerance: float) -> None:
+    """Stops the run unless two trees of arrays agree, relative to each array's largest value."""
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        if a.shape != b.shape or not (distance := float(_distance(a, b))) <= tolerance:
+            detail = f"{a.shape}, not {b.shape}" if a.shape != b.shape else f"off by {distance:.3g}"
+            raise SystemExit(f"{what} gave a wrong result: {detail}")
+
+
+def tolerance_for(dtype: Any) -> float:
+    """Two correct results differ by their last rounding, or by the order of a long sum."""
+    return max(2 * float(jnp.finfo(dtype).eps), 2e-4) if jnp.issubdtype(dtype, jnp.inexact) else 0.0
