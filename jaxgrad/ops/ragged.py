@@ -123,12 +123,13 @@ def _segment_sum_xla(spec: Segments, dout: jax.Array, counts: jax.Array) -> jax.
 def _call(name: str, spec: Segments, x: Any, counts: Any, length: int, sums: int = 0) -> KernelCall:
     compact = spec.compact(counts)
     offsets = 8 * math.prod(compact[:-1]) * (compact[-1] + 1)
+    subtotals = offsets // 512  # With room for these, many blocks of a GPU share the running sum.
     return KernelCall(
         name,
         (Buffer.like(x), Buffer.like(counts, compact)),
         (Buffer.like(x, replaced(x.shape, spec.axis, length)),),
         attributes(axis=spec.axis),
-        offsets + sums,
+        offsets + subtotals + sums,
     )
 
 

@@ -1,0 +1,255 @@
+// Sums over arrays of any shape: short rows, odd rows, repeats of the last axis, three channels.
+//
+// A block visits tiles that all add to the same results. Each thread keeps the same positions in
+// every tile and adds across the tiles in registers. What is left is one tile's worth of sums,
+// whose summed axes are then folded away in shared memory.
+#include "cuda/sum.cuh"
+#include "cuda/tiling.cuh"
+
+namespace jaxgrad::cuda {
+namespace {
+
+using Rider = Sum::Rider;
+
+// The positions that a thread keeps: 16 registers of sums.
+template <typename T>
+constexpr int kPositions = kTileBytes / kThreads / sizeof(Wide<T>);
+
+// A fold shortens an axis by at most this factor, so that a long one keeps many threads busy.
+constexpr int kMaxFoldTerms = 8;
+// Every fold at least halves a tile.
+constexpr int kMaxFolds = 12;
+static_assert(kPositions<float> * kThreads <= 1 << kMaxFolds);
+
+// Adds up (outer, from, inner) into (outer, to, inner).
+struct Fold {
+  Divider outputs_per_outer;  // to * inner, which is also the distance between an output's terms.
+  int inputs_per_outer, outputs;
+};
+
+struct Folds {
+  int count = 0;
+  Fold at[kMaxFolds];
+
+  // Outer axes go first: their terms are far apart, so lanes fall in different banks.
+  explicit Folds(const Axes<2>& tile) {
+    int64_t outer = 1;
+    for (int i = tile.rank - 1; i >= 0; --i) {
+      const int64_t inner = tile.at[i].stride[0];
+      int64_t size = tile.at[i].size;
+      while (tile.at[i].stride[1] == 0 && size > 1) {
+        const int64_t shorter = ceil_div(size, kMaxFoldTerms);
+        at[count++] = {Divider(shorter * inner), static_cast<int>(size * inner),
+                       static_cast<int>(outer * shorter * inner)};
+        size = shorter;
+      }
+      outer *= size;
+    }
+  }
+};
+
+// Offsets into shared memory. The folds begin when the last tile is done with, and overlay it.
+struct Rooms {
+  int spans[5], folds[2];
+  int64_t bytes;
+};
+
+template <typename T>
+struct Args {
+  Tiling<5> tiling;
+  PairIndexer factors_of;
+  Folds folds;
+  Rooms rooms;
+  const T *dense, *factor, *rider_factor;
+  T *result, *rider_result;
+  Wide<T>* result_parts;
+  Negate negate, rider_negate;
+  bool has_rider;
+  int tile_size;
+  int visits, visits_per_part;
+  Divider parts;
+  int64_t results;
+  Wide<T> zero, divisor;
+};
+
+// Leaves the folded sums in one of the two buffers, and returns it.
+template <typename W>
+__device__ __forceinline__ W* fold_all(const Folds& folds, W* from, W* to) {
+#pragma unroll 1
+  for (int f = 0; f < folds.count; ++f) {
+    const Fold& fold = folds.at[f];
+    const int distance = fold.outputs_per_outer.divisor();
+    for (int i = threadIdx.x; i < fold.outputs; i += kThreads) {
+      const auto [outer, first] = fold.outputs_per_outer.split(i);
+      const W* terms = from + outer * fold.inputs_per_outer;
+      W sum = terms[first];
+#pragma unroll 1
+      for (int j = first + distance; j < fold.inputs_per_outer; j += distance) sum += terms[j];
+      to[i] = sum;
+    }
+    __syncthreads();
+    W* const done = from;
+    from = to;
+    to = done;
+  }
+  return from;
+}
+
+template <typename T, bool kHasFactor>
+__global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
+    sum_tiles(const __grid_constant__ Args<T> args) {
+  constexpr int P = kPositions<T>;
+  const Rooms& rooms = args.rooms;
+  const int thread = threadIdx.x;
+  const auto [group, part] = args.parts.split(blockIdx.x);
+  const int first_visit = part * args.visits_per_part;
+  const int visits = min(args.visits_per_part, args.visits - first_visit);
+
+  [[maybe_unused]] PairIndexer::Pair factors_at[P];
+  if constexpr (kHasFactor) args.factors_of.map(thread, factors_at);
+  auto sums = Values<Wide<T>, P>::all(args.zero);
+  int64_t first_result = 0;
+  int result_count = 0;
+
+#pragma unroll 1
+  for (int visit = 0; visit < visits; ++visit) {
+    const Tile<5> tile = args.tiling[group * args.visits + first_visit + visit];
+    const auto span = [&](int array, auto* data) {
+      return tile.span(array, data, rooms.spans[array]);
+    };
+    first_result = tile.begin[Sum::kResult];
+    result_count = tile.size[Sum::kResult];
+    const int size = tile.size[Sum::kDense];
+    const auto dense = span(Sum::kDense, args.dense);
+    dense.read();
+
+    if constexpr (kHasFactor) {
+      const auto factor = span(Sum::kFactor, args.factor);
+      const auto rider_factor = span(Sum::kRiderFactor, args.rider_factor);
+      const auto rider_result = span(Sum::kRiderResult, args.rider_result);
+      factor.read();
+      if (args.has_rider) rider_factor.read();
+      await_staged();
+      const bool odd = (tile.begin[Sum::kDense] + thread) % 2;
+#pragma unroll
+      for (int p = 0; p < P; ++p) {
+        const int i = thread + p * kThreads;
+        if (i >= size) continue;
+        const Wide<T> value = widen(dense[i]);
+        sums.at[p] += product(value, widen(factor[factors_at[p].first()]), args.negate, odd);
+        if (!args.has_rider) continue;
+        const Wide<T> other = widen(rider_factor[factors_at[p].second()]);
+        rider_result[i] = narrow<T>(product(value, other, args.rider_negate, odd));
+      }
+      __syncthreads();
+      if (args.has_rider) rider_result.write();
+    } else {
+      await_staged();
+#pragma unroll
+      for (int p = 0; p < P; ++p) {
+        if (thread + p * kThreads < size) sums.at[p] += widen(dense[thread + p * kThreads]);
+      }
+      __syncthreads();
+    }
+  }
+
+  Wide<T>* const buffers[] = {shared_at<Wide<T>>(rooms.folds[0]),
+                              shared_at<Wide<T>>(rooms.folds[1])};
+#pragma unroll
+  for (int p = 0; p < P; ++p) {
+    if (thread + p * kThreads < args.tile_size) buffers[0][thread + p * kThreads] = sums.at[p];
+  }
+  __syncthreads();
+  const Wide<T>* folded = fold_all(args.folds, buffers[0], buffers[1]);
+
+  if (args.parts.divisor() > 1) {
+    Wide<T>* parts = args.result_parts + part * args.results + first_result;
+    for (int i = thread; i < result_count; i += kThreads) store(parts + i, folded[i]);
+    return;
+  }
+  const Span<T> result(args.result + first_result, result_count, rooms.spans[Sum::kResult]);
+  for (int i = thread; i < result_count; i += kThreads) {
+    result[i] = narrow<T>(divided(folded[i], args.divisor));
+  }
+  __syncthreads();
+  result.write();
+}
+
+template <typename T>
+Rooms rooms_for(const Sum& sum, const Cut<5>& cut) {
+  const bool has_rider = sum.rider != Rider::kNone;
+  Rooms rooms{};
+  const auto place = [&](SharedLayout& layout, int array) {
+    rooms.spans[array] = layout.reserve(Span<T>::room_for(cut.span(array)));
+  };
+
+  SharedLayout visiting;
+  // A slow warp may still be writing the rider's result out, so nothing overlays that.
+  if (has_rider) place(visiting, Sum::kRiderResult);
+  SharedLayout folding = visiting;
+  place(visiting, Sum::kDense);
+  if (sum.has_factor) place(visiting, Sum::kFactor);
+  if (has_rider) place(visiting, Sum::kRiderFactor);
+
+  // The results are rounded into whichever buffer the last fold left free.
+  const Folds folds(cut.inner.select(Sum::kDense, Sum::kResult));
+  const int64_t sizes[] = {cut.inner.size(), folds.count ? folds.at[0].outputs : 0};
+  const int free = 1 - folds.count % 2;
+  for (int i : {0, 1}) {
+    const int64_t for_results = i == free ? Span<T>::room_for(cut.span(Sum::kResult)) : 0;
+    rooms.folds[i] = folding.reserve(std::max<int64_t>(sizes[i] * sizeof(Wide<T>), for_results));
+  }
+  rooms.spans[Sum::kResult] = rooms.folds[free];
+  rooms.bytes = std::max(visiting.bytes(), folding.bytes());
+  return rooms;
+}
+
+template <typename T, bool kHasFactor>
+void enqueue_variant(const Sum& sum, Queue& queue) {
+  const Cut<5> cut = cut_to_fit(sum.axes, kPositions<T> * kThreads,
+                                [&](const Cut<5>& cut) { return rooms_for<T>(sum, cut).bytes; });
+  const int64_t groups = cut.outer.where_moving(Sum::kResult).size();
+  const int64_t visits = cut.outer.size() / groups;
+  const int64_t wanted =
+      std::max(groups < kThinGrid ? kFullGrid / groups : 1, ceil_div(visits, kMaxSerialTerms));
+  const int64_t visits_per_part =
+      ceil_div(visits, sum.affordable_parts<T>(wanted, sum.scratch.bytes));
+  const int64_t parts = ceil_div(visits, visits_per_part);
+
+  const Args<T> args{Tiling<5>(cut, Sum::kResult),
+                     PairIndexer(cut.inner.select(Sum::kFactor, Sum::kRiderFactor)),
+                     Folds(cut.inner.select(Sum::kDense, Sum::kResult)),
+                     rooms_for<T>(sum, cut),
+                     static_cast<const T*>(sum.dense),
+                     static_cast<const T*>(sum.main.factor),
+                     static_cast<const T*>(sum.second.factor),
+                     static_cast<T*>(sum.main.result),
+                     static_cast<T*>(sum.second.result),
+                     static_cast<Wide<T>*>(sum.scratch.data),
+                     sum.main.negate,
+                     sum.second.negate,
+                     sum.rider != Rider::kNone,
+                     static_cast<int>(cut.inner.size()),
+                     static_cast<int>(visits),
+                     static_cast<int>(visits_per_part),
+                     Divider(parts),
+                     sum.results(),
+                     filled_with<Wide<T>>(sum.zero()),
+                     filled_with<Wide<T>>(sum.divisor)};
+  queue.launch<sum_tiles<T, kHasFactor>>("tile sums", {groups * parts, kThreads, args.rooms.bytes},
+                                         args);
+  enqueue_parts(sum.dtype, {sum.scratch.data, parts, args.results, args.result, sum.divisor}, {},
+                queue);
+}
+
+}  // namespace
+
+void enqueue_tile_sum(const Sum& sum, Queue& queue) {
+  if (sum.has_factor) {
+    visit_inexact(sum.dtype, [&]<typename T>(T) { enqueue_variant<T, true>(sum, queue); });
+  } else {
+    visit_real(sum.dtype, [&]<typename T>(T) { enqueue_variant<T, false>(sum, queue); });
+  }
+}
+
+}  // namespace jaxgrad::cuda

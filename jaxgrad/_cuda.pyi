@@ -1,0 +1,6 @@
+from jaxgrad._cpu import FFI_VERSION as FFI_VERSION
+from jaxgrad._cpu import handlers as handlers
+from jaxgrad._cpu import strategy as strategy
+
+def architectures() -> list[int]: ...
+def why_unusable() -> str: ...
