@@ -24,22 +24,36 @@ class Backend:
 # For each platform, its back end or the reason that it has none.
 _backends: dict[str, Backend | str] = {}
 
-_NO_CUDA = (
-    "this build of jaxgrad has no CUDA kernels; to get them, put nvcc on PATH and reinstall "
-    "with `JAXGRAD_CUDA=ON pip install --force-reinstall --no-deps --no-cache-dir`"
+_REBUILD = (
+    "to get them, put an nvcc that is no newer than the driver on PATH, and reinstall on this "
+    "machine with `JAXGRAD_CUDA=ON pip install --force-reinstall --no-deps --no-cache-dir`"
 )
+_NO_CUDA = f"this build of jaxgrad has no CUDA kernels; {_REBUILD}"
 
 
 def backend_for(platform: str) -> Backend | str:
     """The platform's back end, or the reason that it has none."""
-    return _backends.get(platform, "there are kernels only for CPUs and CUDA GPUs")
+    backend = _backends.get(platform, "there are kernels only for CPUs and CUDA GPUs")
+    if platform == "cuda" and isinstance(backend, Backend):
+        return _why_unusable(backend.module) or backend
+    return backend
+
+
+@functools.cache
+def _why_unusable(module: ModuleType) -> str:
+    """Asks the driver, which waits until a GPU is wanted. With none, programs are only compiled."""
+    if jax.default_backend() != "gpu":
+        return ""
+    reason = module.why_unusable()
+    return reason and f"jaxgrad's CUDA kernels cannot run here ({reason}); {_REBUILD}"
 
 
 @functools.cache
 def warn_if_missing(platform: str) -> None:
-    """Tells a GPU user, once, that the kernels were not built."""
-    if backend_for(platform) == _NO_CUDA:
-        warnings.warn(f"Using XLA's own ops: {_NO_CUDA}.", RuntimeWarning, stacklevel=1)
+    """Tells a GPU user, once, that the kernels were not built, or not for this machine."""
+    reason = backend_for(platform)
+    if isinstance(reason, str) and reason.endswith(_REBUILD):
+        warnings.warn(f"Using XLA's own ops: {reason}.", RuntimeWarning, stacklevel=1)
 
 
 @contextlib.contextmanager
