@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from jaxgrad import _cpu
+from tests import emulator
 from tests.harness import Runner
 
 
@@ -19,22 +20,28 @@ def _instruction_set(name):
         _cpu.use_instruction_set(previous)
 
 
+# Where there is a GPU, "kernel" is the real thing.
+_KERNELS = ["kernel", "emulator"] if jax.default_backend() == "cpu" else ["kernel"]
+
+
 def _runner(name):
     if name == "xla":
         return Runner("xla")
+    if name == "emulator":
+        return Runner("kernel", compiling=emulator.as_cpu_kernels)
     if name == "kernel" and jax.default_backend() == "cpu":
         # The instruction set is chosen when a program runs, so one compilation serves them all.
         return Runner("kernel", dict.fromkeys(_cpu.instruction_sets(), _instruction_set))
     return Runner("kernel")
 
 
-@pytest.fixture(scope="session", params=["kernel", "xla"])
+@pytest.fixture(scope="session", params=[*_KERNELS, "xla"])
 def run(request):
     """Each implementation. The kernels run once for each instruction set of this processor."""
     return _runner(request.param)
 
 
-@pytest.fixture(scope="session", params=["kernel"])
+@pytest.fixture(scope="session", params=_KERNELS)
 def kernels(request):
     """As `run`, for tests of the kernels alone."""
     return _runner(request.param)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
@@ -29,10 +30,11 @@ class Runner:
     implementation: str
     # Names of ways to run one compiled program, each with a function from it to a context manager.
     variants: dict = field(default_factory=lambda: {"": lambda _: contextlib.nullcontext()})
+    compiling: Callable = contextlib.nullcontext  # Gives the context to compile in.
 
     def __call__(self, f, *args, calls):
         """Yields `f(*args)` for each variant. `calls` are the kernels that it must consist of."""
-        with jaxgrad.default_implementation(self.implementation):
+        with jaxgrad.default_implementation(self.implementation), self.compiling():
             compiled = jax.jit(lambda *args: f(*args)).lower(*args).compile()
         assert sorted(custom_calls(compiled)) == sorted(
             calls if self.implementation == "kernel" else []

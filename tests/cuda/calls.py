@@ -1,0 +1,271 @@
+"""Custom calls as plain data, each with a float64 NumPy oracle, to drive the emulator directly.
+
+Without XLA in between, a test chooses the scratch size, the alignment and the order of threads.
+"""
+
+import dataclasses
+import math
+import mmap
+import sys
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from tests import emulator
+
+F16, BF16, F32, F64, C64, C128 = map(
+    np.dtype, ("float16", ml_dtypes.bfloat16, "float32", "float64", "complex64", "complex128")
+)
+REAL = (F16, BF16, F32, F64)
+INEXACT = (*REAL, C64, C128)
+AMPLE_SCRATCH = 1 << 20
+MAP_NORESERVE = 0x4000  # Lets a mapping be larger than the machine's memory.
+
+
+@dataclasses.dataclass
+class Call:
+    kernel: str
+    operands: list  # A (shape, dtype) to be filled at random, or an array.
+    results: list  # Each a (shape, dtype).
+    attributes: dict
+    oracle: Callable  # From the operands to a list of results.
+    scratch: int | None = None
+
+    def with_scratch(self, size):
+        return dataclasses.replace(self, scratch=None if self.scratch is None else size)
+
+
+def sum_to(x, shape):
+    return x.sum(tuple(i for i, n in enumerate(shape) if n == 1), keepdims=True)
+
+
+def conjugate_if(flag, x):
+    return x.conj() if flag else x
+
+
+def expand(small, full, dtype):
+    def oracle(x):
+        return [np.broadcast_to(x, full)]
+
+    return Call("expand_v1", [(small, dtype)], [(full, dtype)], {}, oracle)
+
+
+def reduce(small, full, dtype):
+    def oracle(y):
+        return [sum_to(y, small)]
+
+    return Call("reduce_v1", [(full, dtype)], [(small, dtype)], {}, oracle, AMPLE_SCRATCH)
+
+
+def reverse(shape, axes, dtype):
+    def oracle(x):
+        return [np.flip(x, axes)]
+
+    return Call("reverse_v1", [(shape, dtype)], [(shape, dtype)], {"axes": axes}, oracle)
+
+
+def multiply(x, y, dtype, conjugate=(0, 0), y_dtype=None):
+    def oracle(x, y):
+        return [conjugate_if(conjugate[0], x) * conjugate_if(conjugate[1], y)]
+
+    operands = [(x, dtype), (y, y_dtype or dtype)]
+    results = [(np.broadcast_shapes(x, y), dtype)]
+    return Call("multiply_v1", operands, results, {"conjugate": conjugate}, oracle)
+
+
+def multiply_terms(dout, factors, results, conjugate_dout, conjugate_factor):
+    def oracle(dout, *factors):
+        terms = zip(factors, results, conjugate_dout, conjugate_factor, strict=True)
+        for factor, (shape, dtype), first, second in terms:
+            total = sum_to(conjugate_if(first, dout) * conjugate_if(second, factor), shape)
+            yield total if dtype.kind == "c" else total.real
+
+    flags = {"conjugate_dout": conjugate_dout, "conjugate_factor": conjugate_factor}
+    return Call("multiply_grad_v1", [dout, *factors], results, flags, oracle, AMPLE_SCRATCH)
+
+
+def multiply_grad(x, y, dtype, wanted=(0, 1), y_dtype=None):
+    """The gradients of x * y with respect to the `wanted` operands, as PyTorch conjugates them."""
+    dout, both = (np.broadcast_shapes(x, y), dtype), [(x, dtype), (y, y_dtype or dtype)]
+    factors, results = [both[1 - i] for i in wanted], [both[i] for i in wanted]
+    return multiply_terms(dout, factors, results, [0] * len(wanted), [1] * len(wanted))
+
+
+def _segment_of_rows(counts, rows):
+    ends = np.cumsum(np.clip(counts, 0, rows).astype(np.int64))
+    return np.searchsorted(ends[:-1], np.arange(rows), side="right")
+
+
+def ragged_expand(counts, outer, rows, inner, dtype):
+    """`counts` is (batch, segments)."""
+
+    def oracle(x, counts):
+        return [np.stack([x[b][:, _segment_of_rows(c, rows)] for b, c in enumerate(counts)])]
+
+    batch, segments = counts.shape
+    operands = [((batch, outer, segments, inner), dtype), counts]
+    results = [((batch, outer, rows, inner), dtype)]
+    return Call("ragged_expand_v1", operands, results, {"axis": [2]}, oracle, AMPLE_SCRATCH)
+
+
+def segment_sum(counts, outer, rows, inner, dtype):
+    batch, segments = counts.shape
+
+    def oracle(y, counts):
+        x = np.zeros((batch, outer, segments, inner), y.dtype)
+        for b, c in enumerate(counts):
+            np.add.at(x[b], (slice(None), _segment_of_rows(c, rows)), y[b])
+        return [x]
+
+    operands = [((batch, outer, rows, inner), dtype), counts]
+    results = [((batch, outer, segments, inner), dtype)]
+    return Call("segment_sum_v1", operands, results, {"axis": [2]}, oracle, AMPLE_SCRATCH)
+
+
+def _hermitian(full, axes, conjugate):
+    last, n = axes[-1], full[axes[-1]]
+    half = (*full[:last], n // 2 + 1, *full[last + 1 :])
+
+    def partner(x):
+        for axis in axes:
+            x = x.take(-np.arange(full[axis]), axis)
+        return conjugate_if(conjugate, x)
+
+    low, high = ((slice(None),) * last + (s,) for s in (np.s_[: n // 2 + 1], np.s_[n // 2 + 1 :]))
+    return half, partner, low, high, {"axes": axes, "conjugate": [conjugate]}
+
+
+def mirror(full, axes, dtype, conjugate=1):
+    half, partner, low, high, attributes = _hermitian(full, axes, conjugate)
+
+    def oracle(x):
+        y = np.zeros(full, x.dtype)
+        y[low] = x
+        y[high] = partner(y)[high]
+        return [y]
+
+    return Call("mirror_v1", [(half, dtype)], [(full, dtype)], attributes, oracle)
+
+
+def fold(full, axes, dtype, conjugate=1):
+    half, partner, low, _, attributes = _hermitian(full, axes, conjugate)
+
+    def oracle(y):
+        mirrored = y.copy()
+        mirrored[low] = 0
+        return [(y + partner(mirrored))[low]]
+
+    return Call("fold_v1", [(full, dtype)], [(half, dtype)], attributes, oracle)
+
+
+@dataclasses.dataclass
+class Axis:
+    """One pooled axis. With `bins`, it is adaptive."""
+
+    size: int
+    window: int = 0
+    stride: int = 1
+    low: int = 0
+    high: int = 0
+    ceil: bool = False
+    bins: int = 0
+
+    @property
+    def count(self):
+        padded = self.low + self.size + self.high
+        steps = (math.ceil if self.ceil else math.floor)((padded - self.window) / self.stride)
+        return self.bins or min(steps + 1, math.ceil(padded / self.stride))
+
+    def matrix(self, count_padding, divides):
+        """Row o holds the weights of window o."""
+        o, i = np.arange(self.count)[:, None], np.arange(self.size)
+        if self.bins:
+            begin, end = o * self.size // self.bins, -(-(o + 1) * self.size // self.bins)
+        else:
+            begin = o * self.stride - self.low
+            end = np.minimum(begin + self.window, self.size + self.high)
+        held = (begin <= i) & (i < end)
+        counted = end - begin if count_padding else held.sum(1, keepdims=True)
+        return held / (counted if divides else 1)
+
+
+def _pooling(batch, axes, channels, dtype, count_padding, divisor, forward):
+    def oracle(x):
+        for i, axis in enumerate(axes, 1):
+            matrix = axis.matrix(count_padding, not divisor)
+            x = np.moveaxis(np.tensordot(matrix if forward else matrix.T, x, (1, i)), 0, i)
+        return [x / (divisor or 1)]
+
+    fields = {"window": "window", "stride": "stride", "pad_low": "low", "pad_high": "high"}
+    attributes = {name: [getattr(axis, field) for axis in axes] for name, field in fields.items()}
+    attributes |= {"axis": [1], "count_padding": [count_padding], "divisor": [divisor]}
+    full = (batch, *(axis.size for axis in axes), channels), dtype
+    means = (batch, *(axis.count for axis in axes), channels), dtype
+    if forward:
+        return Call("pool_v1", [full], [means], attributes, oracle, AMPLE_SCRATCH)
+    return Call("pool_grad_v1", [means], [full], attributes, oracle)
+
+
+def pool(batch, axes, channels, dtype, count_padding=1, divisor=0):
+    return _pooling(batch, axes, channels, dtype, count_padding, divisor, True)
+
+
+def pool_grad(batch, axes, channels, dtype, count_padding=1, divisor=0):
+    return _pooling(batch, axes, channels, dtype, count_padding, divisor, False)
+
+
+def allocate(shape, dtype, skew=0):
+    """Zeros that begin `skew` elements after a page boundary, and take no memory until touched."""
+    size = math.prod(shape)
+    flags = mmap.MAP_PRIVATE | (MAP_NORESERVE if sys.platform == "linux" else 0)
+    pages = mmap.mmap(-1, (skew + size) * np.dtype(dtype).itemsize or 1, flags)
+    return np.frombuffer(pages, dtype, skew + size)[skew:].reshape(shape)
+
+
+def filled(spec, rng, skew=0):
+    if isinstance(spec, np.ndarray):
+        return spec
+    x = allocate(*spec, skew)
+    # Small integers, so that every sum is exact in float32 whatever its order.
+    x[...] = rng.integers(0 if x.dtype.kind == "u" else -9, 10, x.shape)
+    if x.dtype.kind == "c":
+        x.imag = rng.integers(-9, 10, x.shape)
+    return x
+
+
+def run(call, operands, *, skew=0, **options):
+    """Returns the results, and what the emulator reports."""
+    results = [allocate(*spec, skew) for spec in call.results]
+    scratch = [] if call.scratch is None else [allocate((call.scratch,), np.uint8)]
+    report = emulator.load().run(
+        call.kernel, operands, results + scratch, call.attributes, **options
+    )
+    return results, report
+
+
+def widened(x):
+    return x.astype(C128 if x.dtype.kind == "c" else F64) if x.dtype in INEXACT else x
+
+
+def compare(call, operands, results):
+    for got, want in zip(results, call.oracle(*map(widened, operands)), strict=True):
+        if call.kernel.startswith("pool"):
+            # One rounding to the dtype, and a few in the wide type on terms that may cancel.
+            wide = np.finfo(F64 if got.dtype in (F64, C128) else F32).eps
+            terms = np.abs(call.oracle(np.abs(widened(operands[0])))[0])
+            info = ml_dtypes.finfo(got.dtype)
+            bound = float(info.eps) / 2 * np.abs(want) + 8 * wide * terms
+            assert np.all(np.abs(widened(got) - want) <= bound + float(info.smallest_subnormal))
+        else:
+            with np.errstate(over="ignore"):
+                np.testing.assert_array_equal(widened(got), widened(want.astype(got.dtype)))
+
+
+def check(call, *, skew=0, **options):
+    """Runs `call` on random operands, compares it with its oracle, and returns its strategy."""
+    rng = np.random.default_rng(0)
+    operands = [filled(spec, rng, skew) for spec in call.operands]
+    results, report = run(call, operands, skew=skew, **options)
+    compare(call, operands, results)
+    return report["strategy"]

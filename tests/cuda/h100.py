@@ -1,0 +1,53 @@
+"""An H100 that XLA can compile for, on a machine with no GPU."""
+
+import functools
+
+import jax
+import pytest
+from jax.experimental import topologies
+
+# A GpuTargetConfigProto, from NVIDIA's figures for the SXM part.
+TARGET = """
+gpu_device_info {
+  cuda_compute_capability { major: 9 minor: 0 }
+  core_count: 132
+  fpus_per_core: 128
+  clock_rate_ghz: 1.98
+  memory_bandwidth: 3352320000000
+  device_memory_size: 85899345920
+  l2_cache_size: 52428800
+  threads_per_warp: 32
+  threads_per_block_limit: 1024
+  threads_per_core_limit: 2048
+  registers_per_block_limit: 65536
+  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+}
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+"""
+
+
+@functools.cache
+def device() -> jax.Device:
+    if jax.default_backend() == "gpu":
+        return jax.devices()[0]
+    if jax.__version_info__ < (0, 11, 2):
+        pytest.skip("compiling for a GPU without one needs jax 0.11.2")
+    pytest.importorskip("jax_plugins.xla_cuda13", reason="JAX's CUDA plugin is not installed")
+    topology = topologies.get_topology_desc(
+        "h100", platform="cuda", target_config=TARGET, topology="1x1x1"
+    )
+    return topology.devices[0]
+
+
+def lower(f, *args) -> jax.stages.Lowered:
+    """`f` for arguments with the shapes and dtypes of `args`."""
+    there = jax.NamedSharding(jax.sharding.Mesh([device()], ("gpu",)), jax.P())
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), args)
+    return jax.jit(lambda *args: f(*args)).lower(*shapes)

@@ -1,0 +1,77 @@
+"""Planted faults show that the emulator can fail, and planted traffic that it can count."""
+
+import numpy as np
+import pytest
+
+from tests import emulator
+from tests.cuda import calls
+
+BLOCKS, THREADS = 3, 256
+
+
+def reverse_rows(fault, order="SHUFFLED"):
+    module = emulator.load()
+    source, result = (calls.allocate((BLOCKS, THREADS), np.float32) for _ in range(2))
+    source[...] = np.arange(source.size).reshape(source.shape)
+    report = module.run_planted(fault, source, result, getattr(module.Order, order))
+    return np.array_equal(result, source[:, ::-1]), report
+
+
+@pytest.mark.parametrize("order", ["ASCENDING", "DESCENDING", "SHUFFLED"])
+def test_the_kernel_is_right_without_a_fault(order):
+    right, _ = reverse_rows("none", order)
+    assert right
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("read overrun", "a read out of bounds in block 2, thread 255"),
+        ("write overrun", "a write out of bounds in block 2, thread 255"),
+        ("shared overrun", "a write beyond shared memory"),
+        ("misaligned vector", "a misaligned access of 16 bytes"),
+        ("divergent barrier", "only part of a block reached a barrier"),
+        ("missing wait", "a copy was never waited for"),
+        ("unwritten result", "3068 bytes were written to a result of 3072"),
+        ("oversized grid", "invalid configuration"),
+        ("oversized block", "invalid configuration"),
+        ("oversized shared memory", "invalid configuration"),
+    ],
+)
+def test_a_fault_fails_the_launch(fault, message):
+    with pytest.raises(RuntimeError, match=message):
+        reverse_rows(fault)
+
+
+@pytest.mark.parametrize("order", ["ASCENDING", "DESCENDING", "SHUFFLED"])
+def test_a_missing_barrier_gives_a_wrong_result(order):
+    right, _ = reverse_rows("missing barrier", order)
+    assert not right
+
+
+def test_traffic_of_coalesced_accesses():
+    _, report = reverse_rows("none")
+    size = 4 * BLOCKS * THREADS
+    assert report["lanes"] == 32 * report["requests"] == 2 * BLOCKS * THREADS
+    assert report["used_bytes"] == report["requested_bytes"] == 2 * size
+    assert report["touched_bytes"] == [(size, size), (size, size)]
+
+
+def test_traffic_of_strided_reads():
+    """Each lane reads one float of a sector, whose other seven go to the block's other warps."""
+    right, report = reverse_rows("strided reads")
+    size = 4 * BLOCKS * THREADS
+    assert right
+    assert (report["used_bytes"], report["requested_bytes"]) == (2 * size, 8 * size + size)
+    assert report["touched_bytes"] == [(size, size), (size, size)]
+
+
+@pytest.mark.parametrize("dtype", [calls.F16, calls.BF16], ids=str)
+def test_half_types_round_as_numpy_does(dtype):
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    for factor in (1, 1.5, 0.3, 2**-9, 700):
+        y = np.array([factor], dtype)
+        [got], _ = calls.run(calls.multiply(x.shape, y.shape, dtype), [x, y])
+        with np.errstate(all="ignore"):
+            want = (x.astype(np.float32) * y.astype(np.float32)).astype(dtype)
+            np.testing.assert_array_equal(got.astype(np.float32), want.astype(np.float32))

@@ -1,0 +1,170 @@
+"""Seeded random calls of every kernel, with any alignment and any amount of scratch."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tests.cuda import calls
+from tests.cuda.calls import C64, C128, INEXACT, Axis
+
+MOVABLE = (*INEXACT, np.dtype("uint8"))
+# Around the widths of vectors, warps, blocks and tiles.
+EXTENTS = (1, 2, 2, 3, 3, 4, 5, 7, 8, 8, 12, 16, 17, 24, 32, 33, 40, 64, 100, 128, 257, 264)
+EXTENTS += (1030, 4104, 9001)
+MAX_ELEMENTS = 60_000
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def random_shape(rng, rank=None):
+    while True:
+        shape = tuple(pick(rng, EXTENTS) for _ in range(rank or rng.integers(1, 6)))
+        if math.prod(shape) <= MAX_ELEMENTS:
+            return shape
+
+
+def broadcast_from(rng, shape):
+    return tuple(pick(rng, (1, n)) for n in shape)
+
+
+def some_axes(rng, rank):
+    return rng.permutation(rank)[: rng.integers(1, rank + 1)].tolist()
+
+
+def flags(rng, count):
+    return rng.integers(2, size=count).tolist()
+
+
+def expand(rng):
+    full = random_shape(rng)
+    return calls.expand(broadcast_from(rng, full), full, pick(rng, MOVABLE))
+
+
+def reduce(rng):
+    full = random_shape(rng)
+    return calls.reduce(broadcast_from(rng, full), full, pick(rng, INEXACT))
+
+
+def reverse(rng):
+    shape = random_shape(rng)
+    return calls.reverse(shape, some_axes(rng, len(shape)), pick(rng, MOVABLE))
+
+
+def factor_pair(rng):
+    full, dtype = random_shape(rng), pick(rng, INEXACT)
+    x = pick(rng, (full, broadcast_from(rng, full)))
+    y = tuple(n if m == 1 else pick(rng, (1, n)) for n, m in zip(full, x, strict=True))
+    real = np.finfo(dtype).dtype if dtype in (C64, C128) else dtype
+    return x, y, dtype, pick(rng, (dtype, real))
+
+
+def multiply(rng):
+    x, y, dtype, y_dtype = factor_pair(rng)
+    return calls.multiply(x, y, dtype, flags(rng, 2), y_dtype)
+
+
+def multiply_grad(rng):
+    x, y, dtype, y_dtype = factor_pair(rng)
+    return calls.multiply_grad(x, y, dtype, pick(rng, ((0,), (1,), (0, 1), (1, 0))), y_dtype)
+
+
+def independent_terms(rng):
+    """As under vmap, where no result need have the shape of a factor."""
+    full, dtype = random_shape(rng), pick(rng, INEXACT)
+    parts = [(pick(rng, (full, *[broadcast_from(rng, full)] * 2)), dtype) for _ in range(4)]
+    return calls.multiply_terms((full, dtype), parts[:2], parts[2:], flags(rng, 2), flags(rng, 2))
+
+
+def ragged(rng):
+    batch, outer, rows, inner = random_shape(rng, 4)
+    if rng.integers(2):
+        batch, outer, rows = 1, 1, batch * outer * rows
+    segments = min(pick(rng, EXTENTS), max(MAX_ELEMENTS // (batch * outer * inner), 1))
+    shares = rng.dirichlet(np.full(segments, pick(rng, (0.05, 1, 50))), batch)
+    counts = np.round(shares * rows * pick(rng, (0.5, 1, 1, 2))).astype(pick(rng, ("i4", "i8")))
+    if rng.integers(3) == 0:
+        limits = np.iinfo(counts.dtype)
+        hostile = rng.choice([limits.min, -1, limits.max], counts.shape)
+        counts = np.where(rng.random(counts.shape) < 0.1, hostile, counts).astype(counts.dtype)
+    return counts, outer, rows, inner
+
+
+def ragged_expand(rng):
+    return calls.ragged_expand(*ragged(rng), pick(rng, MOVABLE))
+
+
+def segment_sum(rng):
+    return calls.segment_sum(*ragged(rng), pick(rng, INEXACT))
+
+
+def spectrum(rng):
+    full = random_shape(rng)
+    axes = some_axes(rng, len(full))
+    return full, pick(rng, (axes, sorted(axes)))
+
+
+def mirror(rng):
+    return calls.mirror(*spectrum(rng), pick(rng, MOVABLE), *flags(rng, 1))
+
+
+def fold(rng):
+    return calls.fold(*spectrum(rng), pick(rng, INEXACT), *flags(rng, 1))
+
+
+def pooled_axis(rng, size, count_padding):
+    if rng.integers(4) == 0:
+        return Axis(size, bins=pick(rng, (1, 2, 3, 7, max(size // 2, 1), min(size + 3, 300))))
+    window = pick(rng, (1, 2, 2, 3, 3, 4, 9, size // 2 + 1, size))
+    stride = pick(rng, (1, 2, 3, window, window, window + 1))
+    # A window that lies wholly in uncounted padding has no mean.
+    most = window + 1 if count_padding else window - 1
+    low, high = (min(pick(rng, (0, 0, 1, window // 2, window + 1)), most) for _ in range(2))
+    if window > low + size + high:
+        return pooled_axis(rng, size, count_padding)
+    return Axis(size, window, stride, low, high, ceil=bool(count_padding and rng.integers(2)))
+
+
+def pooling(rng):
+    batch, *sizes, channels = random_shape(rng, rng.integers(3, 6))
+    if rng.integers(2):
+        batch, channels = batch * channels, 1
+    [count_padding] = flags(rng, 1)
+    axes = [pooled_axis(rng, size, count_padding) for size in sizes]
+    means = batch * channels * math.prod(axis.count for axis in axes)
+    terms = means * math.prod(axis.window or 1 for axis in axes)
+    if max(sizes) > 2000 or means > 4 * MAX_ELEMENTS or terms > 100 * MAX_ELEMENTS:
+        return pooling(rng)
+    return batch, axes, channels, pick(rng, INEXACT), count_padding, pick(rng, (0, 0, 0, -3))
+
+
+def pool(rng):
+    return calls.pool(*pooling(rng))
+
+
+def pool_grad(rng):
+    return calls.pool_grad(*pooling(rng))
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(150), pytest.param(range(150, 3000), marks=pytest.mark.stress)], ids=str
+)
+@pytest.mark.parametrize(
+    "generate",
+    [
+        *(expand, reduce, reverse, multiply, multiply_grad, independent_terms),
+        *(ragged_expand, segment_sum, mirror, fold, pool, pool_grad),
+    ],
+)
+def test_random_calls_match_numpy(generate, seeds):
+    for seed in seeds:
+        rng = np.random.default_rng(seed)
+        call = generate(rng)
+        call = call.with_scratch(pick(rng, (0, 40, 3000, *[calls.AMPLE_SCRATCH] * 4)))
+        try:
+            calls.check(call, skew=pick(rng, (0, 0, 0, 0, 1, 2)))
+        except Exception as error:
+            error.add_note(f"seed {seed}: {call}")
+            raise

@@ -1,0 +1,150 @@
+"""Each kind of shape takes the strategy meant for it, and together they reach every kernel."""
+
+# ruff: noqa: E501 (the table reads best with one case to a line)
+
+import re
+
+import numpy as np
+import pytest
+
+from tests import emulator
+from tests.cuda import calls
+from tests.cuda.calls import BF16, C64, C128, F16, F32, F64, INEXACT, REAL, Axis
+
+WORDS = tuple(map(np.dtype, ("uint8", "uint16", "uint32", "uint64", "complex128")))
+FEW = np.array([[3, 0, 9, 1, 0, 0, 14, 2] * 5, [0, 7, 1, 1, 30, 2, 0, 5] * 5], np.int32)
+MANY = np.random.default_rng(0).integers(0, 3, (1, 9000))
+SKEWED = np.array([[2, 0, 70, 17000, 1, 600, 5] + [1] * 200], np.int32)
+
+
+def cube(size, *window, **options):
+    return [Axis(size, *window, **options)] * 3
+
+
+# The kind of shape, its strategy, its dtypes, and the call for one of them.
+# fmt: off
+KINDS = [
+    ("tile of aligned rows", "vector copy", [F32], lambda t: calls.expand((1, 9, 1, 8), (5, 9, 7, 8), t)),
+    ("large tile", "vector copy", [F32], lambda t: calls.expand((1, 1 << 14), (300, 1 << 14), t)),
+    ("flip of an outer axis", "vector copy", [F32], lambda t: calls.reverse((33, 5, 12), [0], t)),
+    ("flip of three channels", "tile copy", WORDS[:4], lambda t: calls.reverse((9, 700, 3), [1], t)),
+    ("flip of one long row", "tile copy", WORDS[:4], lambda t: calls.reverse((40001,), [0], t)),
+    ("repeat of the last axis", "tile copy", WORDS[:4], lambda t: calls.expand((9001, 1), (9001, 2), t)),
+    ("product by a row", "vector product", INEXACT, lambda t: calls.multiply((70, 40), (1, 40), t, (0, 1))),
+    ("outer product", "vector product", INEXACT, lambda t: calls.multiply((70, 1), (1, 40), t, (1, 0))),
+    ("large product by a row", "vector product", [F32], lambda t: calls.multiply((300, 1 << 14), (1, 1 << 14), t)),
+    ("product of three channels", "tile product", INEXACT[:-1], lambda t: calls.multiply((3001, 3), (3001, 1), t)),
+    ("complex by real", "tile product", [C64], lambda t: calls.multiply((70, 41), (1, 41), t, (1, 0), F32)),
+    ("column sums, few rows", "column sums", REAL, lambda t: calls.reduce((9, 1, 64), (9, 4, 64), t)),
+    ("column sums, few results", "column sums + parts", REAL, lambda t: calls.reduce((1, 24), (9000, 24), t)),
+    ("row sums", "row sums", REAL, lambda t: calls.reduce((70, 1), (70, 264), t)),
+    ("one long sum", "row sums + parts", REAL, lambda t: calls.reduce((1,), (90000,), t)),
+    ("sums of pairs", "tile sums", REAL, lambda t: calls.reduce((9001, 1), (9001, 2), t)),
+    ("sums of three channels", "tile sums + parts", REAL, lambda t: calls.reduce((1, 3), (9001, 3), t)),
+    ("gradient of equal shapes", "vector products", INEXACT, lambda t: calls.multiply_grad((4000,), (4000,), t)),
+    ("gradient of a row alone", "column sums + parts", INEXACT, lambda t: calls.multiply_grad((2100, 32), (1, 32), t, [1])),
+    ("gradient of the array alone", "vector product", [F32], lambda t: calls.multiply_grad((70, 32), (1, 32), t, [0])),
+    ("gradients by a column", "row sums", INEXACT, lambda t: calls.multiply_grad((70, 264), (70, 1), t)),
+    ("gradients of an outer product", "row and column sums + parts", INEXACT, lambda t: calls.multiply_grad((301, 1), (1, 520), t)),
+    ("gradients of an odd outer product", "tile sums + tile sums + parts", [F32], lambda t: calls.multiply_grad((301, 1), (1, 131), t)),
+    ("gradients of three channels", "tile sums", INEXACT, lambda t: calls.multiply_grad((3001, 3), (3001, 1), t)),
+    ("few counts", "offsets + ragged copy", WORDS, lambda t: calls.ragged_expand(FEW, 2, 190, 5, t)),
+    ("many counts", "count totals + offsets + ragged copy", [F32], lambda t: calls.ragged_expand(MANY, 1, 9100, 1, t)),
+    ("long ragged rows", "offsets + ragged copy", [F32], lambda t: calls.ragged_expand(FEW[:1, :4], 1, 15, 5001, t)),
+    ("counts without scratch", "serial ragged copy", [F32], lambda t: calls.ragged_expand(FEW, 2, 190, 5, t).with_scratch(0)),
+    ("short segments", "offsets + segment sums", REAL, lambda t: calls.segment_sum(FEW, 2, 190, 6, t)),
+    ("one segment holds most, odd rows", "offsets + chunk sums + segment sums", REAL, lambda t: calls.segment_sum(SKEWED, 2, 18000, 3, t)),
+    ("one segment holds most, even rows", "offsets + chunk sums + segment sums", [F16, BF16], lambda t: calls.segment_sum(SKEWED, 1, 18000, 6, t)),
+    ("one segment holds most, wide rows", "offsets + chunk sums + segment sums", REAL, lambda t: calls.segment_sum(SKEWED // 9, 1, 2000, 136, t)),
+    ("segments without scratch", "serial segment sums", REAL, lambda t: calls.segment_sum(FEW, 2, 190, 5, t).with_scratch(0)),
+    ("completion to even rows", "paired rows", [F32, C64, C128], lambda t: calls.mirror((9, 30, 32), [1, 2], t)),
+    ("completion to odd rows", "paired rows", [F32, C64], lambda t: calls.mirror((9, 31, 33), [0, 1, 2], t)),
+    ("completion of a long row", "paired elements", WORDS, lambda t: calls.mirror((2, 20001), [1], t)),
+    ("folding of even rows", "paired rows", [F32, F64, C64, C128], lambda t: calls.fold((9, 30, 32), [1, 2], t)),
+    ("folding of odd rows", "paired rows", [F32, F64, C64], lambda t: calls.fold((9, 31, 33), [0, 1, 2], t)),
+    ("folding an outer axis", "paired elements", INEXACT, lambda t: calls.fold((12, 3, 7), [2, 0], t)),
+    ("overlapping windows", "shrinking tiles", REAL, lambda t: calls.pool(3, cube(24, 3, 2, 1, 1), 1, t)),
+    ("rows of 28", "shrinking tiles", [F16, BF16], lambda t: calls.pool(3, cube(28, 2, 2), 1, t)),
+    ("large windows on an odd map", "shrinking tiles", REAL, lambda t: calls.pool(1, cube(37, 9, 1, 4, 4), 1, t)),
+    ("channels last", "shrinking tiles", [F32], lambda t: calls.pool(2, cube(9, 3, 2), 200, t)),
+    ("adaptive bins", "shrinking tiles", [F32], lambda t: calls.pool(5, [Axis(57, bins=7)] * 2, 3, t)),
+    ("gradient at stride 1", "shrinking tiles", [F32], lambda t: calls.pool_grad(1, cube(40, 9, 1, 4, 4), 1, t)),
+    ("gradient of overlapping windows", "growing tiles", REAL, lambda t: calls.pool_grad(3, cube(24, 3, 2, 1, 1), 1, t)),
+    ("gradient of rows of 28", "growing tiles", [F16, BF16], lambda t: calls.pool_grad(3, cube(28, 2, 2), 1, t)),
+    ("gradient with uneven divisors", "growing tiles", REAL, lambda t: calls.pool_grad(1, cube(27, 5, 1, 2, 2), 1, t, 0)),
+    ("more bins than elements", "growing tiles", [F32], lambda t: calls.pool(5, [Axis(7, bins=50)] * 2, 3, t)),
+    ("windows that partition", "column sums", [F32], lambda t: calls.pool(2, cube(8, 2, 2), 64, t)),
+    ("gradient of global pooling", "vector product", REAL, lambda t: calls.pool_grad(5, cube(12, bins=1), 1, t)),
+    ("gradient of odd global pooling", "tile product", REAL, lambda t: calls.pool_grad(5, cube(11, bins=1), 1, t)),
+    ("huge windows", "window sums + parts", REAL, lambda t: calls.pool(1, [Axis(30, 29), Axis(1501, bins=2)], 1, t)),
+    ("gradient of huge windows", "window sums", [F32], lambda t: calls.pool_grad(2, [Axis(900, 700, 1, 350, 350)], 3, t, 0)),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize("order", ["DESCENDING", "SHUFFLED"])
+@pytest.mark.parametrize(
+    ("strategy", "dtypes", "make"), [pytest.param(*rest, id=kind) for kind, *rest in KINDS]
+)
+def test_each_kind_of_shape(strategy, dtypes, make, order):
+    for dtype in dtypes:
+        assert calls.check(make(dtype), order=getattr(emulator.load().Order, order)) == strategy
+
+
+def test_the_kinds_reach_every_kernel():
+    before = emulator.load().launches()
+    for _, _, dtypes, make in KINDS:
+        for dtype in dtypes:
+            call = make(dtype)
+            arrays = [x if isinstance(x, np.ndarray) else calls.allocate(*x) for x in call.operands]
+            calls.run(call, arrays, end_blocks=1)
+    unreached = [
+        name for name, count in emulator.load().launches().items() if count == before[name]
+    ]
+    # Elements of 16 bytes need tiles only past 2^31 of them, as in test_large_arrays.py.
+    expected = ["copy_tiles<.*uint4>", "multiply_tiles<.*Complex<double>", "::stream", "::planted"]
+    assert len(before) > 100
+    assert [name for name in unreached if not re.search("|".join(expected), name)] == []
+
+
+@pytest.mark.parametrize("skew", [0, 3])
+def test_the_stream_touches_every_byte(skew):
+    sizes = [100_001, 7], [33_333, 250_000]
+    operands = [calls.allocate((n,), np.uint8, skew) for n in sizes[0]]
+    call = calls.Call(
+        "stream_v1", operands, [((n,), np.dtype("uint8")) for n in sizes[1]], {}, None
+    )
+    _, report = calls.run(call, operands, skew=skew, measure=True)
+    assert report["lanes"] < 1.01 * sum(map(sum, sizes)) / 16
+    assert [overall for _, overall in report["touched_bytes"]] == [
+        -(-n // 32) * 32 for n in (*sizes[0], *sizes[1])
+    ]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: calls.pool(n, [Axis(3, 2)], 1, F32),
+        lambda n: calls.ragged_expand(np.tile([[1, 2]], (n, 1)), 1, 3, 1, F32).with_scratch(24 * n),
+    ],
+)
+def test_more_batches_than_a_grid_has_rows(make):
+    calls.check(make(65537))
+
+
+def test_the_order_of_threads_never_changes_a_sum():
+    module, rng = emulator.load(), np.random.default_rng(0)
+    for call in (
+        calls.reduce((1, 24), (9000, 24), F32),
+        calls.reduce((1, 3), (9001, 3), F32),
+        calls.multiply_grad((301, 1), (1, 520), F32),
+        calls.segment_sum(SKEWED, 2, 18000, 3, F32),
+    ):
+        operands = [
+            x if isinstance(x, np.ndarray) else rng.standard_normal(*x) for x in call.operands
+        ]
+        outcomes = {
+            b"".join(map(np.ndarray.tobytes, calls.run(call, operands, order=order)[0]))
+            for order in module.Order.__members__.values()
+        }
+        assert len(outcomes) == 1
