@@ -10,7 +10,7 @@ import jax.extend.core
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-_ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
+_HOST_TYPES = (np.ndarray, np.generic, bool, int, float, complex)
 
 # XLA counts an array's bytes in an int64.
 _MAX_BYTES = 2**63 - 1
@@ -18,8 +18,11 @@ _MAX_BYTES = 2**63 - 1
 
 def array(value: Any, function: str, name: str) -> ArrayLike:
     """Accepts what jnp does: arrays, scalars and objects with ``__jax_array__``, but not lists."""
-    if isinstance(value, _ARRAY_TYPES):
+    if isinstance(value, jax.Array):
         return value
+    if isinstance(value, _HOST_TYPES):
+        # jit converts these faster, when it is there to do so.
+        return jax.numpy.asarray(value) if jax.config.jax_disable_jit else value
     if hasattr(value, "__jax_array__"):
         return value.__jax_array__()
     if jax.export.is_symbolic_dim(value):

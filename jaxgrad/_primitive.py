@@ -106,6 +106,8 @@ def define_linear(forward: Rules, backward: Rules) -> tuple[Primitive, Primitive
     op.defvjp(op_fwd, op_bwd)
 
     def forward_transpose(dout: Any, x: Any, *rest: Any, spec: Spec, implementation: Choice) -> Any:
+        if not jnp.issubdtype(dout.dtype, jnp.inexact):  # `linear_transpose` takes integers too.
+            return bind(backward_p, spec, implementation, dout, *rest)
         # The forward call that this traces is dead, and jit removes it.
         zeros = ad.zeros_like_aval(x.aval)
         return jax.vjp(lambda x: op(spec, implementation, x, *rest), zeros)[1](dout)[0]

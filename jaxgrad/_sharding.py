@@ -81,6 +81,14 @@ def aligned(operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return list(map(cast, operands, avals))
 
 
+def broadcast(x: jax.Array, like: ShapedArray) -> jax.Array:
+    """`x`, in the shape and sharding of a type of its rank."""
+    if x.shape == like.shape:
+        return x
+    sharding = like.sharding if is_sharded([like]) else None
+    return jnp.broadcast_to(x, like.shape, out_sharding=sharding)
+
+
 def gathered(x: jax.Array, axes: Iterable[int]) -> jax.Array:
     """`x`, replicated along these axes."""
     aval, axes = jax.typeof(x), set(axes)

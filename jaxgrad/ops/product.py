@@ -5,6 +5,7 @@ Cotangents follow JAX, which pairs a cotangent r with a tangent t as Re(sum(r * 
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -243,17 +244,20 @@ def _sums(
     return [None if pair is None else next(results) for pair in wanted]
 
 
+# The operands are (x, y), or (x, y, dx, dy) for a tangent. Either way, each is multiplied by the one
+# in the mirrored place, so one rule serves both.
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _product(spec: Product, choice: Choice, x: jax.Array, y: jax.Array) -> jax.Array:
-    return bind(multiply_p, spec, choice, x, y)
+def _product(spec: Product, choice: Choice, *operands: jax.Array) -> jax.Array:
+    return bind(multiply_p if len(operands) == 2 else multiply_tangent_p, spec, choice, *operands)
 
 
-def _product_fwd(spec: Product, choice: Choice, x: CustomVJPPrimal, y: CustomVJPPrimal) -> Any:
+def _product_fwd(spec: Product, choice: Choice, *operands: CustomVJPPrimal) -> Any:
     # The residuals' structure says which gradients are wanted.
     residuals = [
-        (own.value, other.value) if own.perturbed else None for own, other in ((x, y), (y, x))
+        (own.value, other.value) if own.perturbed else None
+        for own, other in zip(operands, operands[::-1], strict=True)
     ]
-    return bind(multiply_p, spec, choice, x.value, y.value), residuals
+    return _product.fun(spec, choice, *(x.value for x in operands)), residuals
 
 
 def _product_bwd(spec: Product, choice: Choice, residuals: Any, dout: jax.Array) -> Any:
@@ -266,36 +270,27 @@ def _product_bwd(spec: Product, choice: Choice, residuals: Any, dout: jax.Array)
         differ = spec.conjugate_x != spec.conjugate_y
         return Term.toward(own, dout, conjugate_dout=conjugated, conjugate_factor=differ), other
 
-    return tuple(
-        _sums(choice, dout, list(map(wanted, residuals, (spec.conjugate_x, spec.conjugate_y))))
-    )
+    conjugated = itertools.cycle((spec.conjugate_x, spec.conjugate_y))
+    return tuple(_sums(choice, dout, list(map(wanted, residuals, conjugated))))
 
 
 _product.defvjp(_product_fwd, _product_bwd, symbolic_zeros=True)
 
 
-def _multiply_transpose_rule(
-    dout: Any, x: Any, y: Any, *, spec: Product, implementation: Choice
+def _product_transpose_rule(
+    dout: Any, *operands: Any, spec: Product, implementation: Choice
 ) -> Any:
     if isinstance(dout, ad.Zero):
-        return None, None
-    op = partial(_product, spec, implementation)
-    if ad.is_undefined_primal(x):
-        return jax.vjp(lambda x: op(x, y), ad.zeros_like_aval(x.aval))[1](dout)[0], None
-    if ad.is_undefined_primal(y):
-        return None, jax.vjp(lambda y: op(x, y), ad.zeros_like_aval(y.aval))[1](dout)[0]
-    return None, None
+        return [None] * len(operands)
 
+    def op(linear: dict[int, jax.Array]) -> jax.Array:
+        return _product(spec, implementation, *(linear.get(i, x) for i, x in enumerate(operands)))
 
-def _multiply_tangent_transpose_rule(
-    dout: Any, x: Any, y: Any, dx: Any, dy: Any, **params: Any
-) -> Any:
-    if ad.is_undefined_primal(dx) and ad.is_undefined_primal(dy) and not isinstance(dout, ad.Zero):
-        op = partial(_product, params["spec"], params["implementation"])
-        return None, None, *jax.vjp(op, x, y)[1](dout)
-    to_dx, to_y = _multiply_transpose_rule(dout, dx, y, **params)
-    to_x, to_dy = _multiply_transpose_rule(dout, x, dy, **params)
-    return to_x, to_y, to_dx, to_dy
+    zeros = {
+        i: ad.zeros_like_aval(x.aval) for i, x in enumerate(operands) if ad.is_undefined_primal(x)
+    }
+    (cotangents,) = jax.vjp(op, zeros)[1](dout)
+    return list(map(cotangents.get, range(len(operands))))
 
 
 def _multiply_grad_transpose_rule(
@@ -323,7 +318,7 @@ def _multiply_grad_transpose_rule(
         ), r
 
     if ad.is_undefined_primal(dout):
-        parts = [to_dout(*entry) for entry in live if entry]
+        parts = [_sharding.broadcast(to_dout(*entry), dout.aval) for entry in live if entry]
         return reduce(lax.add, parts) if parts else None, *(None for _ in factors)
     return None, *_sums(implementation, dout, [entry and to_factor(*entry) for entry in live])
 
@@ -347,7 +342,7 @@ def _multiply_grad_dce_rule(used: Sequence[bool], *rest: Any) -> tuple[list[bool
 ad.primitive_jvps[multiply_p] = _multiply_jvp_rule
 ad.primitive_jvps[multiply_tangent_p] = _multiply_tangent_jvp_rule
 ad.primitive_jvps[multiply_grad_p] = _multiply_grad_jvp_rule
-ad.primitive_transposes[multiply_p] = _multiply_transpose_rule
-ad.primitive_transposes[multiply_tangent_p] = _multiply_tangent_transpose_rule
+ad.primitive_transposes[multiply_p] = _product_transpose_rule
+ad.primitive_transposes[multiply_tangent_p] = _product_transpose_rule
 ad.primitive_transposes[multiply_grad_p] = _multiply_grad_transpose_rule
 pe.dce_rules[multiply_grad_p] = _multiply_grad_dce_rule
