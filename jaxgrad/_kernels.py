@@ -1,5 +1,6 @@
 """Describes a custom call, and emits it. xla_ffi/plan/call.h lists the kernels' signatures."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -73,11 +74,11 @@ class KernelCall:
         )
 
     def emit(
-        self, backend: Backend, operands: Sequence[jax.Array], parts: int = 1
+        self, op: str, backend: Backend, operands: Sequence[jax.Array], parts: int = 1
     ) -> list[jax.Array]:
-        """Makes the call. With several `parts`, XLA may split it along every leading axis."""
+        """Makes `op`'s call. With several `parts`, XLA may split it along every leading axis."""
         views = [x.reshape(view.shape) for x, view in zip(operands, self.operands, strict=True)]
-        results = _custom_call_p.bind(*views, call=self, prefix=backend.prefix, parts=parts)
+        results = _custom_call(op).bind(*views, call=self, prefix=backend.prefix, parts=parts)
         return results[: len(self.results)]
 
 
@@ -111,12 +112,20 @@ def scratch_for_sums(source: Buffer, results: Sequence[Buffer]) -> int:
     return min(wanted, source.nbytes // 16 + (512 << 10))
 
 
-# `jax.ffi.ffi_call` cannot attach a sharding rule, so the call has a primitive of its own.
-_custom_call_p = Primitive("jaxgrad_custom_call")
-_custom_call_p.multiple_results = True
+@functools.cache
+def _custom_call(op: str) -> Primitive:
+    """`jax.ffi.ffi_call` cannot attach a sharding rule, so the call has a primitive of its own.
+
+    There is one for each op, because XLA names an instruction after its primitive, and the profiler
+    an event after its instruction.
+    """
+    primitive = Primitive(f"jaxgrad_{op}_kernel")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(_custom_call_types)
+    mlir.register_lowering(primitive, _custom_call_lowering)
+    return primitive
 
 
-@_custom_call_p.def_abstract_eval
 def _custom_call_types(
     first: ShapedArray, *_: ShapedArray, call: KernelCall, prefix: str, parts: int
 ) -> list[ShapedArray]:
@@ -149,6 +158,3 @@ def _custom_call_lowering(
         extra["sdy.sharding_rule"] = _leading_axis_rule(call.operands, call.all_results(parts))
     lowering = jax.ffi.ffi_lowering(prefix + call.name, extra_attributes=extra)
     return lowering(ctx, *operands, **{k: np.array(v, np.int64) for k, v in call.attributes})
-
-
-mlir.register_lowering(_custom_call_p, _custom_call_lowering)

@@ -1,8 +1,10 @@
 """Lowers a primitive to its kernel or to its XLA version, whichever `route` gives."""
 
+import contextlib
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +61,23 @@ class Route:
 
     reason: str
     call: KernelCall | None = None
+
+
+# For each op that was lowered, by (name, spec, choice, *operand types): where, and how.
+Record = dict[tuple[Any, ...], tuple[Site, Route]]
+
+_record: ContextVar[Record | None] = ContextVar("record", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Record]:
+    """Notes the routes that lowering takes in this thread, for `explain`."""
+    record: Record = {}
+    token = _record.set(record)
+    try:
+        yield record
+    finally:
+        _record.reset(token)
 
 
 def has_kernel_for(dtype: Any, computes: bool) -> bool:
@@ -118,7 +137,7 @@ def _through_kernel(rules: Rules, spec: Spec, platform: str, parts: int = 1) -> 
 
     def run(*operands: jax.Array) -> list[jax.Array]:
         types = rules.as_list(rules.types(spec, *map(jax.typeof, operands)))
-        results = rules.kernel(spec, *operands).emit(backend, operands, parts)
+        results = rules.kernel(spec, *operands).emit(rules.name, backend, operands, parts)
         return [y.reshape(aval.shape) for y, aval in zip(results, types, strict=True)]
 
     return run
@@ -129,13 +148,18 @@ def _function(
 ) -> _sharding.Function:
     """The JAX function that an equation is lowered as."""
     avals, results = ctx.avals_in, ctx.avals_out
-    if any(aval.size == 0 for aval in (*avals, *results)):
+    empty = any(aval.size == 0 for aval in (*avals, *results))
+    taken = Route("an array is empty") if empty else route(rules, spec, avals, choice, site)
+    if (record := _record.get()) is not None:
+        record[rules.name, spec, choice, *avals] = site, taken
+    if empty:
         return lambda *_: [ad.zeros_like_aval(aval) for aval in results]
 
-    if route(rules, spec, avals, choice, site).call is None:
+    if taken.call is None:
 
         def f(*operands: jax.Array) -> list[jax.Array]:
-            return rules.as_list(rules.xla(spec, *operands))
+            with jax.named_scope(f"jaxgrad_{rules.name}"):
+                return rules.as_list(rules.xla(spec, *operands))
 
     elif site.partitioning is Partitioning.EXPLICIT:
         return _sharding.on_each_shard(_through_kernel(rules, spec, site.platform), spec, results)

@@ -16,6 +16,9 @@ from jaxgrad._rules import Rules, Spec, replaced
 
 RULES: dict[Primitive, Rules] = {}
 
+# What each primitive without a kernel is lowered as.
+COMPOSITES: dict[Primitive, Callable[..., jax.Array]] = {}
+
 
 def bind(primitive: Primitive, spec: Spec, choice: Choice, *operands: jax.Array) -> Any:
     """Applies a primitive to operands of one rank, however they are sharded."""
@@ -54,6 +57,7 @@ def define_composite(
     def expand(*operands: jax.Array, spec: Spec, implementation: Choice) -> jax.Array:
         return f(spec, implementation, *operands)
 
+    COMPOSITES[primitive] = expand
     mlir.register_lowering(primitive, mlir.lower_fun(expand, multiple_results=False))
     return primitive
 
