@@ -7,6 +7,8 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxgrad import primitives
 from jaxgrad._config import default_implementation
+from jaxgrad._explain import explain
+from jaxgrad._optimize import optimize
 from jaxgrad.ops.flip import flip
 from jaxgrad.ops.hermitian import hermitian_complete
 from jaxgrad.ops.multiply import mul, mul_conj, mul_grad, multiply
@@ -33,12 +35,14 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "default_implementation",
+    "explain",
     "flip",
     "hermitian_complete",
     "mul",
     "mul_conj",
     "mul_grad",
     "multiply",
+    "optimize",
     "primitives",
     "repeat",
     "tile",

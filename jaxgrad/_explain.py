@@ -1,0 +1,119 @@
+"""`explain`: lowers a function, and reports the route that each op took."""
+
+import dataclasses
+import functools
+import sysconfig
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+
+from jaxgrad import _arguments, _backends, _lowering, _measure, _sharding, _tracing
+from jaxgrad._lowering import Route, Site
+from jaxgrad._primitive import COMPOSITES, RULES
+from jaxgrad._report import Report, Row
+
+
+def explain(f: Callable[..., Any], /, *args: Any, measure: bool = False, **kwargs: Any) -> Report:
+    """Reports how each of jaxgrad's ops in ``f`` runs under `jax.jit`, and why.
+
+    ``f`` is lowered, but never run. For the backward pass, explain ``jax.grad(f)``.
+
+    Args:
+      f: a function of pytrees. Arrays are traced, and every other leaf is static.
+      *args: its arguments. A `jax.ShapeDtypeStruct` may stand in for an array.
+      measure: whether to time each op on its own as well, beside the memory limit.
+      **kwargs: its keyword arguments.
+
+    Returns:
+      A sequence of rows that prints as a table. A row has the attributes ``op``, ``source``,
+      ``operands``, ``results``, ``dtype``, ``implementation``, ``reason``, ``strategy``,
+      ``bytes_read`` and ``bytes_written``, and once measured, ``seconds``,
+      ``gigabytes_per_second`` and ``share_of_limit``.
+
+    Examples:
+      >>> def loss(x):
+      ...     return jaxgrad.tile(x, (4, 1), implementation="kernel").sum()
+      >>> report = jaxgrad.explain(jax.value_and_grad(loss), jnp.ones((8, 32)))
+      >>> [(row.op, row.implementation, row.bytes_written) for row in report]
+      [('tile', 'kernel', 4096), ('tile_grad', 'kernel', 1024)]
+    """
+    if not callable(f):
+        raise TypeError(f"explain: f must be a function, got {type(f)}")
+    measure = _arguments.flag(measure, "explain", "measure")
+    arguments, arrays = _tracing.split((args, kwargs))
+    traced = jax.jit(_tracing.on_arrays(f, arguments)).trace(*arrays)
+    with _lowering.recording() as record:
+        traced.lower()
+
+    rows, timed = [], functools.cache(_measure.seconds_and_limit)
+    for eqn, traceback in _own_equations(_tracing.without_dead_code(traced.jaxpr.jaxpr)):
+        rules, spec = RULES[eqn.primitive], eqn.params["spec"]
+        key = (rules.name, spec, eqn.params["implementation"], *(x.aval for x in eqn.invars))
+        if key not in record:  # It is in a branch for another platform.
+            continue
+        site, route = record[key]
+        operands, results = _on_one_device(eqn)
+        row = _row(eqn.primitive, operands, results, site, route, _source_line(traceback))
+        if measure and all(x.size for x in operands + results):
+            seconds, limit = timed(
+                eqn.primitive, spec, row.implementation, operands, results, site.platform
+            )
+            row = dataclasses.replace(row, seconds=seconds, limit_seconds=limit)
+        rows.append(row)
+    return Report(rows)
+
+
+def _own_equations(jaxpr: Jaxpr, caller: Any = None) -> Iterator[tuple[JaxprEqn, Any]]:
+    """Our equations at any depth, each with its traceback, or that of a `caller` to blame."""
+    for eqn in jaxpr.eqns:
+        traceback = caller or eqn.source_info.traceback
+        if eqn.primitive in RULES:
+            yield eqn, traceback
+        elif eqn.primitive in COMPOSITES:
+            with eqn.ctx.manager:
+                expand = functools.partial(COMPOSITES[eqn.primitive], **eqn.params)
+                body = jax.make_jaxpr(expand)(*(x.aval for x in eqn.invars))
+            yield from _own_equations(body.jaxpr, traceback)
+        else:
+            blamed = traceback if _tracing.calls_library_op(eqn) else caller
+            for inner in jaxprs_in_params(eqn.params):
+                yield from _own_equations(inner, blamed)
+
+
+def _on_one_device(eqn: JaxprEqn) -> list[tuple[jax.ShapeDtypeStruct, ...]]:
+    """The operands and the results, cut down to one shard where their types say how."""
+    operands, results = ([x.aval for x in side] for side in (eqn.invars, eqn.outvars))
+    mesh = _sharding.mesh_of(operands)
+    entries = _sharding.kept_partitions(eqn.params["spec"], operands)
+    return [tuple(_sharding.shard_of(x, mesh, entries) for x in s) for s in (operands, results)]
+
+
+def _row(
+    primitive: Primitive, operands: Any, results: Any, site: Site, route: Route, source: str
+) -> Row:
+    backend = _backends.backend_for(site.platform)
+    return Row(
+        op=RULES[primitive].name,
+        source=source,
+        operands=tuple(x.shape for x in operands),
+        results=tuple(x.shape for x in results),
+        dtype=max((x.dtype for x in (operands[0], *results)), key=lambda dtype: dtype.itemsize),
+        implementation="kernel" if route.call else "xla",
+        reason=route.reason,
+        strategy=route.call.strategy(backend)
+        if route.call and not isinstance(backend, str)
+        else None,
+        bytes_read=sum(x.size * x.dtype.itemsize for x in operands),
+        bytes_written=sum(x.size * x.dtype.itemsize for x in results),
+    )
+
+
+def _source_line(traceback: Any) -> str:
+    """The innermost line of the user's own, or else that of a library such as flax."""
+    installed = tuple(map(sysconfig.get_path, ("purelib", "platlib", "stdlib")))
+    frames = traceback.frames if traceback else ()
+    lines = [(f.file_name, f.line_num) for f in frames if not _tracing.is_own_file(f.file_name)]
+    lines.sort(key=lambda line: line[0].startswith(installed))
+    return "{}:{}".format(*lines[0]) if lines else "unknown"
