@@ -1,8 +1,10 @@
 """Turns arguments into hashable values, with errors that name the function and the argument."""
 
+import functools
+import inspect
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +12,7 @@ import jax.extend.core
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-_HOST_TYPES = (np.ndarray, np.generic, bool, int, float, complex)
+_ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
 
 # XLA counts an array's bytes in an int64.
 _MAX_BYTES = 2**63 - 1
@@ -18,11 +20,8 @@ _MAX_BYTES = 2**63 - 1
 
 def array(value: Any, function: str, name: str) -> ArrayLike:
     """Accepts what jnp does: arrays, scalars and objects with ``__jax_array__``, but not lists."""
-    if isinstance(value, jax.Array):
+    if isinstance(value, _ARRAY_TYPES):
         return value
-    if isinstance(value, _HOST_TYPES):
-        # jit converts these faster, when it is there to do so.
-        return jax.numpy.asarray(value) if jax.config.jax_disable_jit else value
     if hasattr(value, "__jax_array__"):
         return value.__jax_array__()
     if jax.export.is_symbolic_dim(value):
@@ -30,6 +29,22 @@ def array(value: Any, function: str, name: str) -> ArrayLike:
     if hasattr(value, "__array__") and jax.extend.core.valid_jaxtype(value):
         return value  # One of JAX's own stand-ins for a constant.
     raise TypeError(f"{function}: {name} must be an array or a scalar, got {type(value)}")
+
+
+def staged(*, arrays: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Jits a function whose first arguments come from `array`, and whose others are static."""
+
+    def decorate(f: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(f)
+        def converting(*args: Any) -> Any:
+            # `jax.disable_jit` and `jax.debug_nans` call the function with what the user gave.
+            given = (x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in args[:arrays])
+            return f(*given, *args[arrays:])
+
+        static = range(arrays, len(inspect.signature(f).parameters))
+        return jax.jit(converting, static_argnums=tuple(static), inline=True)
+
+    return decorate
 
 
 def integer(value: Any, function: str, name: str, minimum: int | None = None) -> int:

@@ -101,6 +101,12 @@ def register(backend: Backend, xla_platform: str) -> Backend | str:
 _register_partitioner = functools.cache(jax.ffi.register_ffi_target_as_batch_partitionable)
 
 
+def targets() -> tuple[str, ...]:
+    """The names of the ops' custom calls. The stream kernel only measures memory bandwidth."""
+    names = importlib.import_module("jaxgrad._cpu").handlers()
+    return tuple(Backend.prefix + name for name in names if not name.startswith("stream_"))
+
+
 def _load_cpu() -> Backend | str:
     try:
         module = importlib.import_module("jaxgrad._cpu")

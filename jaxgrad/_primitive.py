@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
@@ -26,7 +27,7 @@ def bind(primitive: Primitive, spec: Spec, choice: Choice, *operands: jax.Array)
         rules = RULES[primitive]
         _lowering.without_kernel(rules.name, "kernels take no reduced or unreduced array", choice)
         return rules.xla(spec, *operands)
-    return primitive.bind(*_sharding.aligned(operands), spec=spec, implementation=choice)
+    return primitive.bind(*_sharding.aligned(spec, operands), spec=spec, implementation=choice)
 
 
 def _primitive(name: str, types: Callable[..., Any], full_operands: int) -> Primitive:
@@ -75,14 +76,16 @@ def _batching_rule(
     batched = [(x, axis) for x, axis in zip(operands, axes, strict=True) if axis is not None]
     leader, preferred = max(batched, key=lambda pair: sum(n != 1 for n in pair[0].shape))
     size, target = leader.shape[preferred], spec.batch_axis(preferred)
+    entry = _sharding.partitions(jax.typeof(leader))[preferred]
 
     def place(position: int, x: jax.Array, axis: int | None) -> jax.Array:
         if axis is not None:
             return jnp.moveaxis(x, axis, target)
         x = lax.expand_dims(x, (target,))
-        return (
-            jnp.broadcast_to(x, replaced(x.shape, target, size)) if position < full_operands else x
-        )
+        if position >= full_operands:
+            return x
+        entries = replaced(_sharding.partitions(jax.typeof(x)), target, entry)
+        return _sharding.broadcast(x, replaced(x.shape, target, size), entries)
 
     placed = map(place, range(len(operands)), operands, axes)
     results = bind(primitive, spec.with_axis(target), implementation, *placed)
@@ -97,27 +100,35 @@ def define_linear(forward: Rules, backward: Rules) -> tuple[Primitive, Primitive
     """
     forward_p, backward_p = define(forward), define(backward)
 
-    @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-    def op(spec: Spec, choice: Choice, x: jax.Array, *rest: jax.Array) -> jax.Array:
-        return bind(forward_p, spec, choice, x, *rest)
+    def transposed(
+        primitive: Primitive, spec: Spec, choice: Choice, like: ShapedArray, *operands: jax.Array
+    ) -> jax.Array:
+        # The way there may have had to drop the sharding of an axis, which the way back restores.
+        return _sharding.resharded(bind(primitive, spec, choice, *operands), like)
 
-    def op_fwd(spec: Spec, choice: Choice, x: jax.Array, *rest: jax.Array) -> tuple[jax.Array, Any]:
-        return bind(forward_p, spec, choice, x, *rest), rest
+    @partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+    def op(spec: Spec, choice: Choice, like: ShapedArray, *operands: jax.Array) -> jax.Array:
+        return bind(forward_p, spec, choice, *operands)
 
-    def op_bwd(spec: Spec, choice: Choice, rest: Any, dout: jax.Array) -> tuple[Any, ...]:
-        return bind(backward_p, spec, choice, dout, *rest), *(None for _ in rest)
+    def op_fwd(spec: Spec, choice: Choice, like: ShapedArray, *operands: jax.Array) -> Any:
+        return bind(forward_p, spec, choice, *operands), operands[1:]
+
+    def op_bwd(spec: Spec, choice: Choice, like: ShapedArray, rest: Any, dout: jax.Array) -> Any:
+        return transposed(backward_p, spec, choice, like, dout, *rest), *(None for _ in rest)
 
     op.defvjp(op_fwd, op_bwd)
 
     def forward_transpose(dout: Any, x: Any, *rest: Any, spec: Spec, implementation: Choice) -> Any:
+        static = spec, implementation, x.aval
         if not jnp.issubdtype(dout.dtype, jnp.inexact):  # `linear_transpose` takes integers too.
-            return bind(backward_p, spec, implementation, dout, *rest)
+            return transposed(backward_p, *static, dout, *rest)
         # The forward call that this traces is dead, and jit removes it.
-        zeros = ad.zeros_like_aval(x.aval)
-        return jax.vjp(lambda x: op(spec, implementation, x, *rest), zeros)[1](dout)[0]
+        return jax.vjp(lambda x: op(*static, x, *rest), ad.zeros_like_aval(x.aval))[1](dout)[0]
 
-    def backward_transpose(dx: Any, _: Any, *rest: Any, spec: Spec, implementation: Choice) -> Any:
-        return bind(forward_p, spec, implementation, dx, *rest)
+    def backward_transpose(
+        dx: Any, dout: Any, *rest: Any, spec: Spec, implementation: Choice
+    ) -> Any:
+        return transposed(forward_p, spec, implementation, dout.aval, dx, *rest)
 
     for primitive, transpose in ((forward_p, forward_transpose), (backward_p, backward_transpose)):
         ad.primitive_jvps[primitive] = partial(_linear_jvp_rule, primitive)

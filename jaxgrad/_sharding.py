@@ -11,6 +11,7 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxgrad._kernels import accumulator
 from jaxgrad._rules import Spec
 
 Function = Callable[..., list[jax.Array]]
@@ -62,8 +63,19 @@ def _reshard(x: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array
     return jax.sharding.reshard(x, NamedSharding(mesh, spec))
 
 
-def aligned(operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """Gives operands one sharding and the same varying axes.
+def within(shape: Sequence[int], whole: Sequence[int], entries: Sequence[Any]) -> PartitionSpec:
+    """As `following`, for types: a mesh axis of one device may shard an axis of one element."""
+    return PartitionSpec(
+        *(e if m == n else None for m, n, e in zip(shape, whole, entries, strict=True))
+    )
+
+
+def resharded(x: jax.Array, like: ShapedArray) -> jax.Array:
+    return _reshard(x, mesh_of([like, jax.typeof(x)]), PartitionSpec(*partitions(like)))
+
+
+def aligned(spec: Spec, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Gives operands the same varying axes, and one sharding along the axes that are not mixed.
 
     These casts transpose to the all-reduce that a replicated operand's gradient needs.
     """
@@ -71,22 +83,39 @@ def aligned(operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     if len(avals) == 1 or (mesh := mesh_of(avals)).empty:
         return operands
     entries = common_partitions(avals)
+    whole = [
+        next((n for n in ns if n != 1), 1) for ns in zip(*(a.shape for a in avals), strict=True)
+    ]
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
 
     def cast(x: jax.Array, aval: ShapedArray) -> jax.Array:
         missing = tuple(a for a in mesh.axis_names if a in varying - aval.manual_axis_type.varying)
         x = lax.pcast(x, missing, to="varying") if missing else x
-        return _reshard(x, mesh, following(aval.shape, entries))
+        shared, own = within(aval.shape, whole, entries), partitions(aval)
+        wanted = (own[i] if spec.mixes(i) else shared[i] for i in range(aval.ndim))
+        return _reshard(x, mesh, PartitionSpec(*wanted))
 
     return list(map(cast, operands, avals))
 
 
-def broadcast(x: jax.Array, like: ShapedArray) -> jax.Array:
-    """`x`, in the shape and sharding of a type of its rank."""
-    if x.shape == like.shape:
+def as_cotangent(x: jax.Array, like: ShapedArray) -> jax.Array:
+    """Undoes `aligned` for a gradient of an array of this type, as its transpose would."""
+    extra = jax.typeof(x).manual_axis_type.varying - like.manual_axis_type.varying
+    names = tuple(name for name in jax.typeof(x).sharding.mesh.axis_names if name in extra)
+    return resharded(_summed_over(x, names), like)
+
+
+def _summed_over(x: jax.Array, names: tuple[Any, ...]) -> jax.Array:
+    return lax.psum(x.astype(accumulator(x.dtype)), names).astype(x.dtype) if names else x
+
+
+def broadcast(x: jax.Array, shape: Sequence[int], entries: Sequence[Any]) -> jax.Array:
+    """`x` in a shape of its rank, with each device making only its own shard."""
+    if x.shape == tuple(shape):
         return x
-    sharding = like.sharding if is_sharded([like]) else None
-    return jnp.broadcast_to(x, like.shape, out_sharding=sharding)
+    mesh = mesh_of([jax.typeof(x)])
+    sharding = NamedSharding(mesh, PartitionSpec(*entries)) if any(entries) else None
+    return jnp.broadcast_to(x, shape, out_sharding=sharding)
 
 
 def gathered(x: jax.Array, axes: Iterable[int]) -> jax.Array:
@@ -96,11 +125,24 @@ def gathered(x: jax.Array, axes: Iterable[int]) -> jax.Array:
     return _reshard(x, aval.sharding.mesh, PartitionSpec(*entries))
 
 
-def divisible(x: jax.Array, result_shape: Sequence[int]) -> jax.Array:
-    """`x`, replicated along any axis whose new size could not be sharded as it is."""
+def flattened(x: jax.Array) -> jax.Array:
+    """`x.ravel()`, however `x` is sharded."""
     aval = jax.typeof(x)
-    counts = (shard_count(aval.sharding.mesh, entry) for entry in partitions(aval))
-    return gathered(x, (i for i, n in enumerate(counts) if n > 1 and result_shape[i] % n))
+    names = sum(map(_names, partitions(aval)), ())
+    sharding = NamedSharding(aval.sharding.mesh, PartitionSpec(names)) if names else None
+    return lax.reshape(x, (x.size,), out_sharding=sharding)
+
+
+def resized(aval: ShapedArray, shape: Sequence[int]) -> ShapedArray:
+    """The type with another shape, and replicated along any axis that no longer divides evenly."""
+    if not is_sharded([aval]):
+        return aval.update(shape=shape)
+    mesh = aval.sharding.mesh
+    entries = (
+        None if n % shard_count(mesh, entry) != 0 else entry
+        for n, entry in zip(shape, partitions(aval), strict=True)
+    )
+    return aval.update(shape=shape, sharding=NamedSharding(mesh, PartitionSpec(*entries)))
 
 
 def kept_partitions(spec: Spec, avals: Sequence[ShapedArray]) -> tuple[Any, ...]:
@@ -131,8 +173,12 @@ def on_each_shard(f: Function, spec: Spec, results: Sequence[ShapedArray]) -> Fu
         out_specs = [following(aval.shape, entries) for aval in results]
 
         def finish(partial: jax.Array, out_spec: PartitionSpec) -> jax.Array:
-            summed = [e for e, kept in zip(entries, out_spec, strict=True) if e and not kept]
-            return lax.psum(partial, sum(map(_names, summed), ())) if summed else partial
+            summed = [
+                e
+                for e, kept in zip(entries, out_spec, strict=True)
+                if not kept and shard_count(mesh, e) > 1
+            ]
+            return _summed_over(partial, sum(map(_names, summed), ()))
 
         with _using(mesh):
             outputs = jax.shard_map(

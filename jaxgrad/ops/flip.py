@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -42,7 +41,7 @@ def flip(
     return _flip(_arguments.array(m, "flip", "m"), axes, resolve(implementation))
 
 
-@partial(jax.jit, static_argnums=(1, 2), inline=True)
+@_arguments.staged(arrays=1)
 def _flip(x: jax.Array, axes: tuple[int, ...] | None, choice: Choice) -> jax.Array:
     named = (
         range(x.ndim) if axes is None else _arguments.distinct_axes(axes, x.ndim, "flip", "axis")

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 import jax
@@ -55,7 +54,7 @@ def hermitian_complete(
     )
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
+@_arguments.staged(arrays=1)
 def _hermitian_complete(
     half: jax.Array, n: int, axes: tuple[int, ...], conjugate: bool, choice: Choice
 ) -> jax.Array:
@@ -70,7 +69,6 @@ def _hermitian_complete(
     if n == n // 2 + 1:
         return half
     spec = Symmetry(axes, n, conjugate and jnp.iscomplexobj(half))
-    half = _sharding.divisible(half, replaced(half.shape, axes[-1], n))
     return bind(hermitian_complete_p, spec, choice, half)
 
 
@@ -138,11 +136,11 @@ def _fold_call(spec: Symmetry, dout: Any) -> KernelCall:
 
 
 def _mirror_type(spec: Symmetry, half: ShapedArray) -> ShapedArray:
-    return half.update(shape=replaced(half.shape, spec.axes[-1], spec.n))
+    return _sharding.resized(half, replaced(half.shape, spec.axes[-1], spec.n))
 
 
 def _fold_type(spec: Symmetry, dout: ShapedArray) -> ShapedArray:
-    return dout.update(shape=replaced(dout.shape, spec.axes[-1], spec.half))
+    return _sharding.resized(dout, replaced(dout.shape, spec.axes[-1], spec.half))
 
 
 hermitian_complete_p, hermitian_complete_grad_p = define_linear(

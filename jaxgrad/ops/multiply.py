@@ -1,6 +1,5 @@
 """`jnp.multiply` and its relatives: promotion and checks. The primitives are in product.py."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxgrad import _arguments
+from jaxgrad import _arguments, _sharding
 from jaxgrad._config import Choice, Implementation, resolve
 from jaxgrad._kernels import INEXACT
 from jaxgrad._lowering import without_kernel
@@ -139,7 +138,7 @@ def _as_factor(x: jax.Array, dtype: Any, ndim: int) -> jax.Array:
     return lax.expand_dims(lax.convert_element_type(x, dtype), range(ndim - x.ndim))
 
 
-@partial(jax.jit, static_argnums=(2, 3), inline=True)
+@_arguments.staged(arrays=2)
 def _multiply(x: jax.Array, y: jax.Array, conjugate: bool, choice: Choice) -> jax.Array:
     function = "mul_conj" if conjugate else "multiply"
     product = _product_type(x, y, function)
@@ -159,10 +158,10 @@ def _multiply(x: jax.Array, y: jax.Array, conjugate: bool, choice: Choice) -> ja
     result = bind(multiply_p, spec, choice, *factors)
     if jnp.iscomplexobj(result):
         return result
-    return lax.select(jnp.broadcast_to(mask, result.shape), result, lax.full_like(result, 0))
+    return jnp.where(mask, result, 0)
 
 
-@partial(jax.jit, static_argnums=(3, 4), inline=True)
+@_arguments.staged(arrays=3)
 def _mul_grad(
     x: jax.Array, y: jax.Array, dout: jax.Array, conjugate: bool, choice: Choice
 ) -> tuple[jax.Array, jax.Array]:
@@ -184,6 +183,7 @@ def _mul_grad(
 
     def like(gradient: jax.Array, factor: jax.Array) -> jax.Array:
         own = jnp.issubdtype(factor.dtype, jnp.inexact) and not jax.typeof(factor).weak_type
-        return gradient.reshape(factor.shape).astype(factor.dtype if own else gradient.dtype)
+        gradient = _sharding.as_cotangent(gradient.reshape(factor.shape), jax.typeof(factor))
+        return gradient.astype(factor.dtype if own else gradient.dtype)
 
     return like(dx, x), like(dy, y)

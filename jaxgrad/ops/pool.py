@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxgrad import _arguments, _sharding
+from jaxgrad import _arguments
 from jaxgrad._arguments import is_static
 from jaxgrad._config import Choice, Implementation, resolve
 from jaxgrad._primitive import bind
@@ -370,14 +369,13 @@ def _pool(x: jax.Array, spec: Pooling, choice: Choice, function: str, argument: 
         if not (jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == jnp.bool_):
             raise TypeError(f"{function}: the input must be numbers, got {x.dtype}")
         x = x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
-    shape = spec.pooled(x.shape)
-    _arguments.check_size(shape, x.dtype, function, argument)
+    _arguments.check_size(spec.pooled(x.shape), x.dtype, function, argument)
     if not spec.axes and spec.divisor in (0, 1):
         return x
-    return bind(avg_pool_p, spec, choice, _sharding.divisible(x, shape))
+    return bind(avg_pool_p, spec, choice, x)
 
 
-@partial(jax.jit, static_argnums=(1, 2), inline=True)
+@_arguments.staged(arrays=1)
 def _sliding_pool(x: jax.Array, request: _Sliding, choice: Choice) -> jax.Array:
     rank = len(request.sizes)
     first = _first_axis(x, rank, request.channels_last, request.function)
@@ -386,7 +384,7 @@ def _sliding_pool(x: jax.Array, request: _Sliding, choice: Choice) -> jax.Array:
     return _pool(x, spec, choice, request.function, "padding")
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
+@_arguments.staged(arrays=1)
 def _binned_pool(
     x: jax.Array, function: str, counts: tuple[int | None, ...], channels_last: bool, choice: Choice
 ) -> jax.Array:

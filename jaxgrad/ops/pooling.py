@@ -15,6 +15,7 @@ from jaxgrad._arguments import is_static
 from jaxgrad._kernels import Buffer, KernelCall, accumulator, attributes, scratch_for_sums
 from jaxgrad._primitive import define_linear
 from jaxgrad._rules import Rules, Spec, replaced
+from jaxgrad._sharding import resized
 from jaxgrad.ops.window import Windows
 
 
@@ -184,11 +185,11 @@ def _pool_grad_call(spec: Pooling, dout: Any) -> KernelCall:
 
 
 def _pool_type(spec: Pooling, x: ShapedArray) -> ShapedArray:
-    return x.update(shape=spec.pooled(x.shape))
+    return resized(x, spec.pooled(x.shape))
 
 
 def _pool_grad_type(spec: Pooling, dout: ShapedArray) -> ShapedArray:
-    return dout.update(shape=spec.unpooled(dout.shape))
+    return resized(dout, spec.unpooled(dout.shape))
 
 
 avg_pool_p, avg_pool_grad_p = define_linear(

@@ -140,7 +140,8 @@ def _multiply_grad_call(spec: Sums, *operands: Any) -> KernelCall:
 
 
 def _type(result: Buffer, weak_type: bool, *operands: ShapedArray) -> ShapedArray:
-    spec = _sharding.following(result.shape, _sharding.common_partitions(operands))
+    whole = lax.broadcast_shapes(*(operand.shape for operand in operands))
+    spec = _sharding.within(result.shape, whole, _sharding.common_partitions(operands))
     sharding = jax.NamedSharding(_sharding.mesh_of(operands), spec)
     return operands[0].update(*result, weak_type, sharding=sharding)
 
@@ -244,8 +245,8 @@ def _sums(
     return [None if pair is None else next(results) for pair in wanted]
 
 
-# The operands are (x, y), or (x, y, dx, dy) for a tangent. Either way, each is multiplied by the one
-# in the mirrored place, so one rule serves both.
+# The operands are (x, y), or (x, y, dx, dy) for a tangent. Either way, each is multiplied by the
+# one in the mirrored place, so one rule serves both.
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _product(spec: Product, choice: Choice, *operands: jax.Array) -> jax.Array:
     return bind(multiply_p if len(operands) == 2 else multiply_tangent_p, spec, choice, *operands)
@@ -318,7 +319,8 @@ def _multiply_grad_transpose_rule(
         ), r
 
     if ad.is_undefined_primal(dout):
-        parts = [_sharding.broadcast(to_dout(*entry), dout.aval) for entry in live if entry]
+        layout = dout.aval.shape, _sharding.partitions(dout.aval)
+        parts = [_sharding.broadcast(to_dout(*entry), *layout) for entry in live if entry]
         return reduce(lax.add, parts) if parts else None, *(None for _ in factors)
     return None, *_sums(implementation, dout, [entry and to_factor(*entry) for entry in live])
 

@@ -38,9 +38,7 @@ def ragged_repeat(
         )
     counts = jnp.broadcast_to(_sharding.gathered(counts, [0]).astype(index), (segments,))
     counts = counts.reshape(replaced((1,) * x.ndim, axis, segments))
-    return bind(
-        ragged_repeat_p, Segments(axis, total), choice, _sharding.gathered(x, [axis]), counts
-    )
+    return bind(ragged_repeat_p, Segments(axis, total), choice, x, counts)
 
 
 @dataclass(frozen=True)
@@ -148,11 +146,11 @@ def _segment_sum_call(spec: Segments, dout: Any, counts: Any) -> KernelCall:
 
 
 def _ragged_repeat_type(spec: Segments, x: ShapedArray, counts: ShapedArray) -> ShapedArray:
-    return x.update(shape=replaced(x.shape, spec.axis, spec.rows))
+    return _sharding.resized(x, replaced(x.shape, spec.axis, spec.rows))
 
 
 def _segment_sum_type(spec: Segments, dout: ShapedArray, counts: ShapedArray) -> ShapedArray:
-    return dout.update(shape=replaced(dout.shape, spec.axis, counts.shape[spec.axis]))
+    return _sharding.resized(dout, replaced(dout.shape, spec.axis, counts.shape[spec.axis]))
 
 
 ragged_repeat_p, ragged_repeat_grad_p = define_linear(

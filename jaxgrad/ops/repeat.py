@@ -1,7 +1,6 @@
 """`jnp.repeat`. A count for each element goes on to ragged.py."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxgrad import _arguments
+from jaxgrad import _arguments, _sharding
 from jaxgrad._config import Choice, Implementation, resolve
 from jaxgrad._lowering import without_kernel
 from jaxgrad._primitive import bind
@@ -55,6 +54,8 @@ def repeat(
     """
     x, choice = _arguments.array(a, "repeat", "a"), resolve(implementation)
     axes = None if axis is None else _arguments.integers(axis, "repeat", "axis")
+    if axes is None and out_sharding is not None:
+        x = _sharding.flattened(jnp.asarray(x))
     total = total_repeat_length
     if total is not None:
         total = _arguments.integer(total, "repeat", "total_repeat_length", 0)
@@ -123,7 +124,7 @@ def _repeat_by_array(
     return _repeat_ragged(x, repeats, axes, total, choice)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
+@_arguments.staged(arrays=1)
 def _repeat(
     x: jax.Array, counts: tuple[int, ...], axes: tuple[int, ...] | None, choice: Choice
 ) -> jax.Array:
@@ -135,12 +136,14 @@ def _repeat(
         without_kernel("repeat", "kernels need static shapes", choice)
     elif 0 not in counts:
         return bind(repeat_p, spec, choice, x) if any(count > 1 for count in counts) else x
+    if 0 in counts:  # Some versions of jnp refuse a sharded axis, even for an empty result.
+        x = _sharding.gathered(x, axes)
     for axis, count in count_on.items():
         x = jnp.repeat(x, count, axis)
     return x
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
+@_arguments.staged(arrays=2)
 def _repeat_ragged(
     x: jax.Array, counts: jax.Array, axes: tuple[int, ...] | None, total: int, choice: Choice
 ) -> jax.Array:

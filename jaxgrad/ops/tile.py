@@ -1,7 +1,6 @@
 """`jnp.tile`."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -48,7 +47,7 @@ def _whole(count: Any) -> Any:
     return int(count) if isinstance(count, float | np.floating) and count.is_integer() else count
 
 
-@partial(jax.jit, static_argnums=(1, 2), inline=True)
+@_arguments.staged(arrays=1)
 def _tile(x: jax.Array, reps: tuple[int, ...], choice: Choice) -> jax.Array:
     x = lax.expand_dims(x, range(len(reps) - x.ndim))
     spec = Tiling((1,) * (x.ndim - len(reps)) + reps)
