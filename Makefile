@@ -33,7 +33,7 @@ $(VENV)/tools:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxgrad needs Python 3.11 or newer: name one with make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q --disable-pip-version-check \
-		'jax>=0.10.2' cmake nanobind ninja pybind11 scikit-build-core pytest pytest-xdist tqdm
+		'jax>=0.10.2' cmake flatbuffers nanobind ninja pybind11 scikit-build-core pytest pytest-xdist tqdm
 	@touch $@
 
 # Built in place, so that a change recompiles only what it touches. Python is read from the checkout.
