@@ -23,16 +23,23 @@ function(jaxgrad_add_cpu_build isa)
     cpu/boxes.cc cpu/copy.cc cpu/hermitian.cc cpu/kernels.cc cpu/lane_program.cc cpu/multiply.cc
     cpu/pool.cc cpu/ragged_expand.cc cpu/reduce.cc cpu/segment_sum.cc cpu/stream.cc)
   target_compile_definitions(jaxgrad_cpu_${isa} PRIVATE JAXGRAD_ISA=${isa})
-  # The kernels are vectorised by hand, and -O3 only makes them larger.
-  target_compile_options(jaxgrad_cpu_${isa} PRIVATE -O2 ${ARGN})
+  # The kernels are vectorised by hand. The compiler's own attempts only slow their bookkeeping.
+  target_compile_options(jaxgrad_cpu_${isa} PRIVATE -O2 -fno-tree-vectorize -fno-tree-slp-vectorize ${ARGN})
 endfunction()
 
 jaxgrad_add_cpu_objects(jaxgrad_cpu_common cpu/backend.cc cpu/threads.cc)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_compile_definitions(jaxgrad_cpu_common PRIVATE JAXGRAD_X86_BUILDS)
   jaxgrad_add_cpu_build(baseline -march=x86-64-v2 -O1)
-  jaxgrad_add_cpu_build(avx2 -march=x86-64-v3)
-  jaxgrad_add_cpu_build(avx512 -march=x86-64-v4)
+  # Skylake processors run a loop much slower if one of its jumps crosses 32 bytes.
+  include(CheckCXXCompilerFlag)
+  set(align_jumps -Wa,-mbranches-within-32B-boundaries)
+  check_cxx_compiler_flag(${align_jumps} JAXGRAD_CAN_ALIGN_JUMPS)
+  if(NOT JAXGRAD_CAN_ALIGN_JUMPS)
+    unset(align_jumps)
+  endif()
+  jaxgrad_add_cpu_build(avx2 -march=x86-64-v3 ${align_jumps})
+  jaxgrad_add_cpu_build(avx512 -march=x86-64-v4 ${align_jumps})
 else()
   jaxgrad_add_cpu_build(baseline)
 endif()

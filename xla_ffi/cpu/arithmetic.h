@@ -39,23 +39,38 @@ inline Vector<R> flip_signs(Vector<R> v, Bits<R> signs) {
   return as<Vector<R>>(as<Bits<R>>(v) ^ signs);
 }
 
-// Lane i of the result is lane `(i & And) ^ Xor`.
-template <typename R, int And, int Xor>
-inline Vector<R> within_pairs(Vector<R> v) {
-  return [v]<int... I>(std::integer_sequence<int, I...>) {
+// Lane i of the result is lane `From{}(i)` of `a` followed by `b`.
+template <typename R, typename From>
+inline Vector<R> pick_lanes(Vector<R> a, Vector<R> b, From) {
+  return [=]<int... I>(std::integer_sequence<int, I...>) {
 #ifdef __clang__
-    return __builtin_shufflevector(v, v, ((I & And) ^ Xor)...);
+    return __builtin_shufflevector(a, b, From{}(I)...);
 #else
-    return __builtin_shuffle(v, Bits<R>{((I & And) ^ Xor)...});
+    return __builtin_shuffle(a, b, Bits<R>{From{}(I)...});
 #endif
   }(std::make_integer_sequence<int, kLanes<R>>());
+}
+
+// Lane i of the result is the sum of the lanes of `vectors[i]`. Overwrites the vectors.
+template <typename R>
+inline Vector<R> sums_of_lanes(Vector<R>* vectors) {
+  for (int count = kLanes<R> / 2; count > 0; count /= 2) {
+    for (int i = 0; i < count; ++i) {
+      const Vector<R> a = vectors[2 * i], b = vectors[2 * i + 1];
+      vectors[i] = pick_lanes<R>(a, b, [](int lane) { return 2 * lane; }) +
+                   pick_lanes<R>(a, b, [](int lane) { return 2 * lane + 1; });
+    }
+  }
+  return vectors[0];
 }
 
 // The products of complex numbers held as pairs of lanes.
 template <typename R>
 inline Vector<R> complex_product(Vector<R> a, Vector<R> b) {
-  const Vector<R> b_real = within_pairs<R, ~1, 0>(b), b_imag = within_pairs<R, ~1, 1>(b);
-  return a * b_real - within_pairs<R, ~0, 1>(a) * flip_signs<R>(b_imag, odd_signs<R>(true));
+  const Vector<R> b_real = pick_lanes<R>(b, b, [](int lane) { return lane & ~1; });
+  const Vector<R> b_imag = pick_lanes<R>(b, b, [](int lane) { return lane | 1; });
+  const Vector<R> swapped = pick_lanes<R>(a, a, [](int lane) { return lane ^ 1; });
+  return a * b_real - swapped * flip_signs<R>(b_imag, odd_signs<R>(true));
 }
 
 // A vector of running sums in double. Long sums add short blocks of terms to one of these, so that
@@ -67,8 +82,17 @@ class Total {
     if constexpr (sizeof(R) == 8) {
       parts_[0] += v;
     } else {
-      const auto halves = as<HalfPair>(v);
-      for (int i = 0; i < 2; ++i) parts_[i] += widen(halves.half[i]);
+#if defined(__AVX512BW__)
+      // By hand, since GCC 12 would convert a quarter at a time, through memory.
+      parts_[0] += _mm512_maskz_cvtps_pd(0xff, _mm512_maskz_extractf32x8_ps(0xff, v, 0));
+      parts_[1] += _mm512_maskz_cvtps_pd(0xff, _mm512_maskz_extractf32x8_ps(0xff, v, 1));
+#elif defined(__AVX2__)
+      parts_[0] += _mm256_cvtps_pd(_mm256_castps256_ps128(v));
+      parts_[1] += _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1));
+#else
+      parts_[0] += Vector<double>{v[0], v[1]};
+      parts_[1] += Vector<double>{v[2], v[3]};
+#endif
     }
   }
 
@@ -76,45 +100,39 @@ class Total {
     if constexpr (sizeof(R) == 8) {
       return parts_[0];
     } else {
-      return as<Vector<R>>(HalfPair{
-          {__builtin_convertvector(parts_[0], Half), __builtin_convertvector(parts_[1], Half)}});
+      using Half = Vector<float, kVectorBytes / 2>;
+      const Half low = __builtin_convertvector(parts_[0], Half),
+                 high = __builtin_convertvector(parts_[1], Half);
+#if defined(__AVX512BW__)
+      return _mm512_maskz_insertf32x8(0xffff, _mm512_maskz_broadcast_f32x8(0xffff, low), high, 1);
+#elif defined(__AVX2__)
+      return _mm256_set_m128(high, low);
+#else
+      return Vector<float>{low[0], low[1], high[0], high[1]};
+#endif
     }
   }
 
  private:
-  using Half = Vector<float, kVectorBytes / 2>;
-  struct HalfPair {
-    Half half[2];
-  };
-
-  // GCC 12 converts a quarter at a time.
-  static Vector<double> widen(Half half) {
-#if defined(__AVX512BW__)
-    return _mm512_maskz_cvtps_pd(0xff, half);
-#elif defined(__AVX2__)
-    return _mm256_cvtps_pd(half);
-#else
-    return __builtin_convertvector(half, Vector<double>);
-#endif
-  }
-
   Vector<double> parts_[sizeof(R) == 8 ? 1 : 2];
 };
 
-// Divides by a constant, by multiplying where that gives the same bits.
+// Divides by a constant. Multiplying by its reciprocal is much quicker, but can be off by a
+// rounding, so that the mean of equal numbers is not quite that number.
 template <typename R>
 class Divisor {
  public:
-  explicit Divisor(double divisor = 1) {
+  Divisor() = default;
+  Divisor(double divisor, bool exactly) {
     int exponent;
-    exact_ = std::abs(std::frexp(divisor, &exponent)) == 0.5;
-    by_ = static_cast<R>(exact_ ? 1 / divisor : divisor);
+    divides_ = exactly && std::abs(std::frexp(divisor, &exponent)) != 0.5;
+    by_ = static_cast<R>(divides_ ? divisor : 1 / divisor);
   }
-  Vector<R> operator()(Vector<R> v) const { return exact_ ? v * by_ : v / by_; }
+  JAXGRAD_INLINE Vector<R> operator()(Vector<R> v) const { return divides_ ? v / by_ : v * by_; }
 
  private:
-  bool exact_;
-  R by_;
+  bool divides_ = false;
+  R by_ = 1;
 };
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA

@@ -18,11 +18,12 @@ class AxisPass {
   static constexpr int64_t kStep = kLanes<R>;
 
  public:
-  // The axis will be run `piece` outputs at a time, or as near to that as `alignment` allows.
-  AxisPass(const Ranges& ranges, int64_t width, int64_t piece)
+  // The axis will be run `piece` outputs at a time, or as near to that as `alignment` allows, for
+  // `slabs` slabs in all.
+  AxisPass(const Ranges& ranges, int64_t width, int64_t piece, int64_t slabs)
       : ranges_(ranges),
         width_(width),
-        program_(LaneProgram<R>::compile(ranges, width, piece)),
+        program_(LaneProgram<R>::compile(ranges, width, piece, slabs)),
         narrow_(width),
         replicate_(sizeof(R), [&](int lane) { return lane % std::min(width, kStep); }) {}
 
@@ -35,23 +36,49 @@ class AxisPass {
            Divisor<R> divide) const {
     if (program_.vectors > 0) return by_program(from, readable, to, extent, divide);
     if (NarrowRows<R>::suits(width_)) return by_narrow_rows(from, to, extent, divide);
-    by_rows(from, to, extent, divide);
+    by_rows(from, readable, to, extent, divide);
   }
 
  private:
   template <typename From, typename To>
-  void by_rows(const From* from, To* to, const Extent extent, const Divisor<R> divide) const {
+  [[gnu::noinline]] void by_rows(const From* from, int64_t readable, To* to, const Extent extent,
+                                 const Divisor<R> divide) const {
     const Ranges ranges = ranges_;
-    const int64_t width = width_;
+    const int64_t width = width_, spill = ceil_div(width, kStep) * kStep - width;
+    const From* const read_end = from + readable;
+    const To* const write_end = to + extent.slabs * extent.outputs.size() * width;
     for (int64_t slab = 0; slab < extent.slabs; ++slab, from += extent.sources.size() * width) {
       for (int64_t j = extent.outputs.begin; j < extent.outputs.end; ++j, to += width) {
         const Bounds<int64_t> range = ranges.of(j);
-        const From* first = from + (range.begin - extent.sources.begin) * width;
-        sum_rows<From>(
-            range.size(), width, [&](int64_t row) JAXGRAD_INLINE { return first + row * width; },
-            [&](int64_t i, V sum) JAXGRAD_INLINE { store(to + i, divide(sum), width - i); });
+        const int64_t rows = range.size();
+        const From* const a = from + (range.begin - extent.sources.begin) * width;
+        // The common counts run over the row's end in whole vectors, wherever there is room to.
+        const auto whole_vectors = [&](auto sum) JAXGRAD_INLINE {
+          for (int64_t i = 0; i < width; i += kStep) store(to + i, divide(sum(a + i) + 0));
+        };
+        if (!kTuned || rows < 1 || rows > 3 || read_end - a < rows * width + spill ||
+            write_end - to < width + spill) {
+          any_row(a, rows, to, divide);
+        } else if (rows == 1) {
+          whole_vectors([](const From* p) JAXGRAD_INLINE { return load(p); });
+        } else if (rows == 2) {
+          whole_vectors([=](const From* p) JAXGRAD_INLINE { return load(p) + load(p + width); });
+        } else {
+          whole_vectors([=](const From* p) JAXGRAD_INLINE {
+            return load(p) + load(p + width) + load(p + 2 * width);
+          });
+        }
       }
     }
+  }
+
+  template <typename From, typename To>
+  [[gnu::noinline]] void any_row(const From* first, int64_t rows, To* to,
+                                 const Divisor<R> divide) const {
+    const int64_t width = width_;
+    sum_rows<From>(
+        rows, width, [&](int64_t row) JAXGRAD_INLINE { return first + row * width; },
+        [&](int64_t i, V sum) JAXGRAD_INLINE { store(to + i, divide(sum), width - i); });
   }
 
   // For long ranges, and for long runs of outputs that share a range.
@@ -76,22 +103,22 @@ class AxisPass {
   }
 
   template <typename From, typename To>
-  void by_program(const From* from, int64_t readable, To* to, const Extent extent,
-                  const Divisor<R> divide) const {
+  [[gnu::noinline]] void by_program(const From* from, int64_t readable, To* to, const Extent extent,
+                                    const Divisor<R> divide) const {
     const LaneProgram<R>& program = program_;
     const int64_t slab_sources = extent.sources.size() * width_,
                   slab_outputs = extent.outputs.size() * width_;
     const Source<From> source(from, readable);
-    if (!program.periodic) {
-      const int64_t outputs = extent.slabs * slab_outputs;
-      return run_blocks(from, source, 0, {0, extent.slabs * slab_sources}, {0, readable}, to,
-                        outputs, divide);
-    }
-    const int64_t origin = (ranges_.advance(extent.outputs.begin) - extent.sources.begin) * width_;
-    for (int64_t slab = 0; slab < extent.slabs; ++slab) {
-      const Bounds<int64_t> own{slab * slab_sources, (slab + 1) * slab_sources};
-      run_blocks(from, source, own.begin + origin, own, own, to + slab * slab_outputs, slab_outputs,
-                 divide);
+    // A program of whole slabs runs through them all as one.
+    const bool periodic = program.periodic;
+    const int64_t runs = periodic ? extent.slabs : 1, together = periodic ? 1 : extent.slabs;
+    const int64_t origin =
+        periodic ? (ranges_.advance(extent.outputs.begin) - extent.sources.begin) * width_ : 0;
+    for (int64_t run = 0; run < runs; ++run) {
+      const Bounds<int64_t> own{run * slab_sources, (run + together) * slab_sources};
+      run_blocks(from, source, own.begin + origin, own,
+                 periodic ? own : Bounds<int64_t>{0, readable}, to + run * slab_outputs,
+                 together * slab_outputs, divide);
     }
   }
 
@@ -110,8 +137,8 @@ class AxisPass {
 
     for (int64_t done = 0; done < outputs;) {
       if (at >= first_safe && at + 3 * stride <= last_safe && done + 4 * length <= outputs) {
-        // Four blocks share the loads of the program. The last vector of each is short, or writes
-        // past its block, so blocks go in order only if they have one vector.
+        // Four blocks share the loads of the program. Only blocks of one vector are stored in
+        // rising order, and so may write past their ends.
         for (int64_t v = 0, t = 0; v < vectors; ++v) {
           V a{}, b{}, c{}, d{};
           for (const int64_t stop = t + depth; t < stop; ++t) {

@@ -19,7 +19,7 @@ Boxes::Boxes(const Axes& dense, const Steps& steps, int item_bytes, std::span<co
     choose(results, item_bytes, terms);
     int64_t needed = 0;
     for (const Axes& result : results) {
-      if (const int64_t count = partials(result); count > 1) needed += count * size_of(result);
+      if (const int64_t count = partials(result); count > 1) needed += count * result.elements();
     }
     if (needed <= room) return;
   }

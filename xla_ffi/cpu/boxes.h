@@ -42,11 +42,4 @@ class Boxes {
   int64_t extent_[kMaxAxes], cuts_[kMaxAxes], count_;
 };
 
-// The number of elements of an array.
-inline int64_t size_of(const Axes& array) {
-  int64_t size = 1;
-  for (int i = 0; i < array.rank; ++i) size *= array.stride[i] ? array.size[i] : 1;
-  return size;
-}
-
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA

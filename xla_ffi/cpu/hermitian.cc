@@ -6,6 +6,8 @@
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
 
+constexpr int64_t kSmallImageBytes = 16 << 10;  // A few pages.
+
 // Steps through flat indices with their partners, dividing only once for each innermost row.
 class Partners {
  public:
@@ -40,16 +42,33 @@ class Partners {
 //   pair(to, own, other, count)    where `other` moves backward as `to` and `own` move forward.
 template <typename MakeRuns>
 void for_each_run(const Hermitian& plan, int64_t length, int64_t source_length, int64_t first,
-                  int64_t last, int64_t item_bytes, const Threads& threads, MakeRuns make_runs) {
+                  int64_t last, int64_t item_bytes, const std::byte* source, const Threads& threads,
+                  MakeRuns make_runs) {
   const int64_t entries = plan.outer.size * length;
   const int64_t bytes = plan.outer.size * (length + source_length) * plan.inner.size * item_bytes;
   parallel_for(threads, entries, bytes, [&](int64_t begin, int64_t end) {
     const int64_t inner = plan.inner.size, full = plan.full, n = length, low = first, high = last;
     const int64_t row_size = plan.inner.rank ? plan.inner.axes[0].size : 1;
     const auto runs = make_runs(end * inner);
+    // Processors follow one stream in each page, and within a small image there are two.
+    const int64_t row_bytes = source_length * inner * item_bytes;
+    const int64_t image_bytes =
+        row_bytes * (plan.outer.rank && plan.outer.axes[0].negated ? plan.outer.axes[0].size : 1);
+    const int64_t prefetched = image_bytes <= kSmallImageBytes ? row_bytes : 0,
+                  ahead = image_bytes + kPrefetchBytes;
     int64_t o = begin / n;
     Partners outer(plan.outer, o);
     for (int64_t k = begin % n; o * n < end; ++o, k = 0, outer.next()) {
+      if (kTuned && k == 0 && inner == 1) {
+        for (; (o + 1) * n < end; ++o, outer.next()) {
+          for (int64_t i = 0; i < prefetched; i += kCacheLineBytes)
+            prefetch_at(source, o * row_bytes + ahead + i);
+          const int64_t to = o * n, own = o * source_length;
+          runs.copy(to, own, low);
+          runs.pair(to + low, own + low, outer.partner() * source_length + full - low, high - low);
+          runs.copy(to + high, own + high, n - high);
+        }
+      }
       const int64_t stop = std::min(end - o * n, n), to = o * n, own = o * source_length;
       const int64_t other = outer.partner() * source_length + full;
       if (const int64_t count = std::min(stop, low) - k; count > 0) {
@@ -83,6 +102,19 @@ Shuffle<Unit> reversal(int lane_bytes, int64_t item, int64_t lanes) {
   });
 }
 
+// Calls `f(forward, backward)` for each vector of a run of `length` lanes, in steps of `width`. The
+// vector starts `forward` after the run's start, and its partner `backward` before the other's end.
+template <int64_t kStep, typename F>
+JAXGRAD_INLINE inline void for_each_reversed(int64_t length, int64_t width, F f) {
+  if (width <= kStep) [[likely]] {
+    for (int64_t done = 0; done < length; done += width) f(done, done + width);
+    return;
+  }
+  for (int64_t done = 0; done < length; done += width) {
+    for (int64_t i = 0; i < width; i += kStep) f(done + i, done + width - i);
+  }
+}
+
 template <int Unit>
 struct MirrorRuns {
   static constexpr int kBytes = Shuffle<Unit>::kBytes;
@@ -93,12 +125,11 @@ struct MirrorRuns {
   }
 
   JAXGRAD_INLINE void pair(int64_t to, int64_t, int64_t other, int64_t count) const {
-    for (int64_t done = 0; done < count * item; done += width) {
-      const int64_t from = (other + 1) * item - done - width;
-      for (int64_t i = 0; i < width; i += kBytes) {
-        store_before(result + to * item + done + i, stop, reverse(source.load(from + i)) ^ signs);
-      }
-    }
+    for_each_reversed<kBytes>(
+        count * item, width, [&](int64_t forward, int64_t backward) JAXGRAD_INLINE {
+          store_before(result + to * item + forward, stop,
+                       reverse(source.load((other + 1) * item - backward)) ^ signs);
+        });
   }
 
   RawSource<kBytes> source;
@@ -120,13 +151,12 @@ struct FoldRuns {
   }
 
   JAXGRAD_INLINE void pair(int64_t to, int64_t own, int64_t other, int64_t count) const {
-    for (int64_t done = 0; done < count * item; done += width) {
-      const int64_t from = (other + 1) * item - done - width;
-      for (int64_t i = 0; i < width; i += kStep) {
-        put(to * item + done + i, source.load(own * item + done + i) +
-                                      flip_signs<R>(reverse(source.load(from + i)), signs));
-      }
-    }
+    for_each_reversed<kStep>(
+        count * item, width, [&](int64_t forward, int64_t backward) JAXGRAD_INLINE {
+          const Vector<R> partners = reverse(source.load((other + 1) * item - backward));
+          put(to * item + forward,
+              source.load(own * item + forward) + flip_signs<R>(partners, signs));
+        });
   }
 
   JAXGRAD_INLINE void put(int64_t at, Vector<R> v) const { store(result + at, v, stop - at); }
@@ -159,8 +189,8 @@ void run(const MirrorPlan& plan, const Threads& threads) {
             // The last byte of a little-endian complex number has its imaginary part's sign.
             tabulate<Raw<kBytes>>(
                 [&](int i) { return conjugated && ((i + 1) & (conjugated - 1)) == 0 ? 0x80 : 0; })};
-        for_each_run(plan, plan.full, plan.half, plan.half, plan.full, plan.item, threads,
-                     [&](int64_t end) {
+        for_each_run(plan, plan.full, plan.half, plan.half, plan.full, plan.item, plan.source,
+                     threads, [&](int64_t end) {
                        MirrorRuns<Unit> runs = all;
                        runs.stop = plan.result + end * plan.item;
                        return runs;
@@ -178,7 +208,7 @@ void run(const FoldPlan& plan, const Threads& threads) {
                           reversal<4>(sizeof(Real<T>), plan.item, kLanes<T>),
                           odd_signs<Real<T>>(plan.conjugate)};
     for_each_run(plan, plan.half, plan.full, 1, 1 + plan.full - plan.half, plan.item * sizeof(T),
-                 threads, [&](int64_t end) {
+                 static_cast<const std::byte*>(plan.source), threads, [&](int64_t end) {
                    FoldRuns<T> runs = all;
                    runs.stop = end * plan.item;
                    return runs;

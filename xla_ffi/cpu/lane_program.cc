@@ -5,8 +5,8 @@ namespace {
 
 // A program must stay in the L1 cache, and be quick to compile.
 constexpr int64_t kMaxTaps = 384;
-// The taps of an axis of this many vectors cost less than checking a periodic block's ends.
-constexpr int64_t kShortAxisVectors = 4;
+// Compiling a program takes about as long as this many runs of it save.
+constexpr int64_t kMinRuns = 32;
 // Starting one row's sum takes about as long as this many taps.
 constexpr int64_t kTapsPerRow = 6;
 
@@ -33,18 +33,36 @@ int64_t serve(Pending (&lanes)[kLanes<R>], int64_t width, int (&picks)[kLanes<R>
 }  // namespace
 
 template <typename R>
-LaneProgram<R> LaneProgram<R>::compile(const Ranges& ranges, int64_t width, int64_t piece) {
+LaneProgram<R> LaneProgram<R>::compile(const Ranges& ranges, int64_t width, int64_t piece,
+                                       int64_t slabs) {
   constexpr int64_t kStep = kLanes<R>;
-  if (2 * width > kStep) return {};
-  const int64_t period = ranges.period();
+  if (width >= 2 * kStep || width == kStep || ranges.reach(kStep) > kMaxTaps * kStep) return {};
+  // As many repeats of `unit` rows as fit in a vector, and at least one.
+  const auto block_of = [&](int64_t unit) {
+    return std::max<int64_t>(kStep / width / unit, 1) * unit;
+  };
+  const auto worthwhile = [&](int64_t rows) {
+    return rows <= kMaxTaps * kStep / width && slabs * ranges.outputs >= kMinRuns * rows;
+  };
+  // Whole slabs have no ends to check.
+  if (const int64_t rows = block_of(ranges.outputs); piece == ranges.outputs && worthwhile(rows)) {
+    if (LaneProgram program = for_block(ranges, width, rows, false); program.vectors > 0)
+      return program;
+  }
+  const int64_t rows = block_of(ranges.period());
+  if (2 * width > kStep || rows > piece || !worthwhile(rows) ||
+      ranges.unclipped(0).size() > kMaxTaps)
+    return {};
+  return for_block(ranges, width, rows, true);
+}
+
+template <typename R>
+LaneProgram<R> LaneProgram<R>::for_block(const Ranges& ranges, int64_t width, int64_t rows,
+                                         bool periodic) {
+  constexpr int64_t kStep = kLanes<R>;
+  const int64_t unit = ranges.outputs;
   LaneProgram program;
-  program.periodic =
-      piece < ranges.outputs ||
-      (ranges.outputs * width > kShortAxisVectors * kStep && 2 * period <= ranges.outputs);
-  const int64_t unit = program.periodic ? period : ranges.outputs;
-  if (unit > kMaxTaps * kStep / width || ranges.reach(kStep) > kMaxTaps * kStep) return {};
-  const int64_t rows = std::max<int64_t>(kStep / (unit * width), 1) * unit;
-  if (program.periodic && (ranges.unclipped(0).size() > kMaxTaps || rows > piece)) return {};
+  program.periodic = periodic;
   program.block_outputs = rows * width;
   program.block_sources =
       (program.periodic ? ranges.advance(rows) : rows / unit * ranges.sources) * width;

@@ -1,4 +1,4 @@
-// Range sums along an axis whose rows are narrower than a vector, as a list of shuffles.
+// Range sums along an axis whose rows are short, as a list of shuffles.
 #pragma once
 
 #include <vector>
@@ -30,8 +30,11 @@ struct LaneProgram {
   int64_t least_offset = 0, end_offset = 0;  // The bounds of the sources that a block picks.
 
   // The program for rows of `width` lanes, if it would beat a loop over the rows. The axis
-  // will be run at most `piece` outputs at a time.
-  static LaneProgram compile(const Ranges& ranges, int64_t width, int64_t piece);
+  // will be run at most `piece` outputs at a time, for `slabs` slabs in all.
+  static LaneProgram compile(const Ranges& ranges, int64_t width, int64_t piece, int64_t slabs);
+
+ private:
+  static LaneProgram for_block(const Ranges& ranges, int64_t width, int64_t rows, bool periodic);
 };
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA

@@ -25,7 +25,7 @@ void run(const MultiplyPlan& plan, const Threads& threads) {
   const Steps steps(terms.dense,
                     real_type(plan.dtype) == DType::kF64 ? kLanes<double> : kLanes<float>);
   if (a.axes.stride[steps.axis] < b.axes.stride[steps.axis]) std::swap(a, b);
-  a.negate_odd |= plan.negate.odd_elements;
+  b.negate_odd |= plan.negate.odd_elements;
   run_products(plan.dtype, terms, threads);
 }
 
@@ -37,8 +37,9 @@ void run(const MultiplyGradPlan& plan, const Threads& threads) {
   terms.scratch = plan.scratch;
   for (int t = 0; t < plan.term_count; ++t) {
     const auto& [factor, result, negate] = plan.terms[t];
-    terms.a[t] = {plan.dout, terms.dense, negate.first_imag || negate.odd_elements};
-    terms.b[t] = {factor, axes_of(plan.walk, plan.factor_of(t), parts), negate.second_imag};
+    terms.a[t] = {plan.dout, terms.dense, negate.first_imag};
+    terms.b[t] = {factor, axes_of(plan.walk, plan.factor_of(t), parts),
+                  negate.second_imag || negate.odd_elements};
     terms.axes[t] = axes_of(plan.walk, plan.result_of(t), parts);
     terms.results[t] = result;
   }

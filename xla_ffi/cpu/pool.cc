@@ -35,8 +35,11 @@ class Pool {
     for (int n = cut; n < kAxes; ++n) {
       const int i = transposed ? kAxes - 1 - (n - cut) : n;
       if (axes[i].is_identity()) continue;
+      int64_t slabs = 1;
+      for (int j = 0; j < i; ++j)
+        slabs *= transposed && j >= cut ? axes[j].sources : axes[j].outputs;
       const int64_t piece = i > cut ? axes[i].outputs : tiles_.length;
-      passes_[i].emplace(axes[i], transposed ? result_stride_[i] : source_stride_[i], piece);
+      passes_[i].emplace(axes[i], transposed ? result_stride_[i] : source_stride_[i], piece, slabs);
       if (piece < axes[i].outputs) tiles_.length -= piece % passes_[i]->alignment();
       order_[pass_count_++] = i;
     }
@@ -44,7 +47,7 @@ class Pool {
     if (plan.divisor == 0) {
       divisors_.emplace(plan, cut);
     } else {
-      divide_ = Divisor<R>(plan.divisor);
+      divide_ = Divisor<R>(plan.divisor, !transposed && sizeof(T) > 2);
     }
     gathers_ |= pass_count_ == 0 || (divisors_ && transposed);
   }
@@ -146,8 +149,8 @@ class Pool {
 
   // Adds a tile's runs of `width` sources, the first of which is at `from`.
   template <typename To>
-  void gather(const Bounds<int64_t>* outer, int64_t from, int64_t width, To* to,
-              const Divisor<R> divide) const {
+  [[gnu::noinline]] void gather(const Bounds<int64_t>* outer, int64_t from, int64_t width, To* to,
+                                const Divisor<R> divide) const {
     const int cut = tiles_.cut;
     const bool weighted = divisors_ && transposed_;
     int64_t rows = 1, at[kAxes];

@@ -145,6 +145,17 @@ inline void store_raw(void* to, V v, int64_t bytes) {
   store_bytes(to, v, bytes);
 }
 
+inline constexpr int kCacheLineBytes = 64;
+// Far enough ahead to cover the latency of memory.
+inline constexpr int64_t kPrefetchBytes = 4 << 10;
+
+// Asks for an element to be brought to the L2 cache. It need not exist.
+template <typename T>
+JAXGRAD_INLINE inline void prefetch_at(const T* data, int64_t index) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + index * sizeof(T)), 0, 2);
+}
+
 // A buffer that whole vectors are read from at any offset, so that loops need no tails.
 template <int Bytes>
 class RawSource {
@@ -163,10 +174,11 @@ class RawSource {
   }
 
  private:
-  [[gnu::noinline, gnu::cold]] static Raw<Bytes> load_clipped(const std::byte* data, int64_t size,
-                                                              int64_t offset) {
+  [[gnu::noinline]] static Raw<Bytes> load_clipped(const std::byte* data, int64_t size,
+                                                   int64_t offset) {
     const int64_t begin = std::max<int64_t>(-offset, 0),
                   end = std::min<int64_t>(size - offset, Bytes);
+    if (begin == 0) return end > 0 ? load_raw<Bytes, 1>(data + offset, end) : Raw<Bytes>{};
     Raw<Bytes> v{};
     if (begin < end)
       std::memcpy(reinterpret_cast<std::byte*>(&v) + begin, data + (offset + begin), end - begin);

@@ -5,6 +5,8 @@
 // so one shuffle lines a follower's elements up with the dense array's, however small the axes are.
 #pragma once
 
+#include <array>
+
 #include "xla_ffi/cpu/simd.h"
 #include "xla_ffi/plan/walk.h"
 
@@ -20,6 +22,14 @@ struct Axes {
   void add(int64_t axis_size, int64_t axis_stride) {
     size[rank] = axis_size;
     stride[rank++] = axis_stride;
+  }
+
+  bool stands_anywhere() const { return std::find(stride, stride + rank, 0) != stride + rank; }
+
+  int64_t elements() const {
+    int64_t count = 1;
+    for (int i = 0; i < rank; ++i) count *= stride[i] ? size[i] : 1;
+    return count;
   }
 };
 
@@ -70,48 +80,90 @@ struct Steps {
   }
 };
 
+template <int N>
+using Offsets = std::array<int64_t, N>;
+
 // Counts through nested loops, innermost first, and keeps an offset for each of N arrays.
 template <int N>
 class Odometer {
  public:
-  int64_t offset[N] = {};
+  Offsets<N> offset{};
 
-  void add(int64_t size, const int64_t (&strides)[N]) {
+  Odometer() { wheels_[0] = {1, 1, {}}; }
+
+  void add(int64_t size, const Offsets<N>& strides) {
     if (size == 1) return;
-    Wheel& wheel = wheels_[rank_++];
-    wheel.size = wheel.left = size;
-    std::copy_n(strides, N, wheel.stride);
+    wheels_[rank_++] = {size, size, strides};
     count_ *= size;
   }
 
   int64_t count() const { return count_; }
+
+  // A copy of `offset`, made piece by piece: one wide load would wait for the narrow stores.
+  JAXGRAD_INLINE Offsets<N> position() const {
+    Offsets<N> copy{};
+    move(copy, 1, offset);
+    return copy;
+  }
+
+  Offsets<N> stride() const { return wheels_[0].stride; }
 
   // Moves on from the start.
   void seek(int64_t position) {
     for (int i = 0; position > 0; position /= wheels_[i++].size) {
       const int64_t turns = position % wheels_[i].size;
       wheels_[i].left -= turns;
-      for (int k = 0; k < N; ++k) offset[k] += turns * wheels_[i].stride[k];
+      move(offset, turns, wheels_[i].stride);
     }
   }
 
   // After the last position comes the first again.
-  void next() {
-    for (int i = 0; i < rank_; ++i) {
-      Wheel& wheel = wheels_[i];
-      if (--wheel.left > 0) [[likely]] {
-        for (int k = 0; k < N; ++k) offset[k] += wheel.stride[k];
-        return;
-      }
-      wheel.left = wheel.size;
-      for (int k = 0; k < N; ++k) offset[k] -= (wheel.size - 1) * wheel.stride[k];
+  JAXGRAD_INLINE void next() { turn(0); }
+
+  // Calls `f(offset)` for the next `count` positions, with the innermost loop in registers.
+  template <typename F>
+  JAXGRAD_INLINE void for_each(int64_t count, F f) {
+    Wheel& inner = wheels_[0];
+    const Offsets<N> stride = inner.stride;
+    while (count > 0) {
+      const int64_t run = std::min(count, inner.left);
+      Offsets<N> at = position();
+      for (int64_t i = run; i > 0; --i, move(at, 1, stride)) f(at);
+      count -= run;
+      move(offset, run, stride);
+      if ((inner.left -= run) > 0) return;
+      inner.left = inner.size;
+      move(offset, -inner.size, stride);
+      turn(1);
     }
+  }
+  template <typename F>
+  JAXGRAD_INLINE void for_each(F f) {
+    for_each(count_, f);
   }
 
  private:
   struct Wheel {
-    int64_t size, left, stride[N];
+    int64_t size, left;
+    Offsets<N> stride;
   };
+
+  JAXGRAD_INLINE static void move(Offsets<N>& at, int64_t turns, const Offsets<N>& stride) {
+#pragma GCC unroll 4
+    for (int k = 0; k < N; ++k) at[k] += turns * stride[k];
+  }
+
+  JAXGRAD_INLINE void turn(int first_wheel) {
+    for (int i = first_wheel; i < rank_; ++i) {
+      Wheel& wheel = wheels_[i];
+      if (--wheel.left > 0) [[likely]] {
+        return move(offset, 1, wheel.stride);
+      }
+      wheel.left = wheel.size;
+      move(offset, 1 - wheel.size, wheel.stride);
+    }
+  }
+
   Wheel wheels_[kMaxAxes];
   int rank_ = 0;
   int64_t count_ = 1;

@@ -52,7 +52,10 @@ void run(const StreamPlan& plan, const Threads& threads) {
       for (int i = 0; i < sources; ++i) {
         const RawSource<kVectorBytes> source(paces[i].data, paces[i].bytes);
         const int64_t stop = paces[i].position(turn);
-        for (int64_t at = done[i]; at < stop; at += kVectorBytes) seen ^= source.load(at);
+        for (int64_t at = done[i]; at < stop; at += kVectorBytes) {
+          prefetch_at(paces[i].data, at + kPrefetchBytes);
+          seen ^= source.load(at);
+        }
         done[i] = stop;
       }
       for (int i = sources; i < all; ++i) {

@@ -11,22 +11,24 @@ namespace jaxgrad::cpu::JAXGRAD_ISA {
 template <typename R, typename Term>
 JAXGRAD_INLINE inline Vector<R> sum_along(int64_t count, Term term) {
   constexpr int64_t kBlock = 32;  // Eight additions to each of four chains, which hide the latency.
-  Total<R> total{};
-  for (int64_t i = 0;;) {
-    const int64_t end = std::min(i + kBlock, count);
-    Vector<R> a{}, b{}, c{}, d{};
-    for (; i + 4 <= end; i += 4) {
-      a += term(i);
-      b += term(i + 1);
-      c += term(i + 2);
-      d += term(i + 3);
+  Vector<R> sum{};
+  int64_t i = 0;
+  if (count >= 8) {
+    Total<R> total{};
+    while (i + 4 <= count) {
+      Vector<R> a{}, b{}, c{}, d{};
+      for (const int64_t end = std::min(i + kBlock, count); i + 4 <= end; i += 4) {
+        a += term(i);
+        b += term(i + 1);
+        c += term(i + 2);
+        d += term(i + 3);
+      }
+      total.add((a + b) + (c + d));
     }
-    for (; i < end; ++i) a += term(i);
-    const Vector<R> block = (a + b) + (c + d);
-    if (count <= kBlock) return block;
-    total.add(block);
-    if (i == count) return total.rounded();
+    sum = total.rounded();
   }
+  for (; i < count; ++i) sum += term(i);
+  return sum;
 }
 
 // The most steps that `sum_across` keeps totals for. They stay in the L1 cache.
@@ -86,6 +88,18 @@ class Fold {
     return pack_(v);
   }
 
+  // Stage by stage, so that the vectors' chains of shuffles overlap.
+  void in_place(Vector<R>* vectors, int count) const {
+    for (int i = 0; i < stage_count_; ++i) {
+      const Shuffle<4> stage = stages_[i], pack = pack_;
+      if (i + 1 < stage_count_) {
+        for (int j = 0; j < count; ++j) vectors[j] += stage(vectors[j]);
+      } else {
+        for (int j = 0; j < count; ++j) vectors[j] = pack(vectors[j] + stage(vectors[j]));
+      }
+    }
+  }
+
  private:
   Shuffle<4> stages_[6], pack_;  // Sixteen lanes never need more than five halvings.
   int stage_count_ = 0;
@@ -102,7 +116,10 @@ class NarrowRows {
   // Lanes past the rows' width are unspecified.
   template <typename T>
   JAXGRAD_INLINE Vector<R> sum(const T* first, int64_t elements) const {
-    const int64_t whole = elements >= kLanes<R> ? (elements - kLanes<R>) / step_ + 1 : 0;
+    if (elements <= step_) return fold_(load(first, elements) + 0);
+    // The steps that can load a whole vector. For a short run, a quick lower bound will do.
+    const int64_t whole =
+        elements < kLongRun ? elements / kLanes<R> : (elements - kLanes<R>) / step_;
     Vector<R> sum =
         sum_along<R>(whole, [&](int64_t i) JAXGRAD_INLINE { return load(first + i * step_); });
     for (int64_t done = whole * step_; done < elements; done += step_) {
@@ -112,6 +129,8 @@ class NarrowRows {
   }
 
  private:
+  static constexpr int64_t kLongRun = 16 * kLanes<R>;  // Long enough to hide a division.
+
   static Axes shape(int64_t width) {
     Axes axes;
     axes.add(width, 1);

@@ -3,57 +3,19 @@
 #pragma once
 
 #include "xla_ffi/cpu/boxes.h"
-#include "xla_ffi/cpu/sums.h"
-#include "xla_ffi/plan/plans.h"
+#include "xla_ffi/cpu/line.h"
+#include "xla_ffi/cpu/sum_writer.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
-
-enum class Product { kNone, kReal, kComplex };
-
-struct Factor {
-  const void* data;
-  Axes axes;
-  bool negate_odd;  // Whether to turn over the signs of each step's odd lanes.
-};
-
-// A factor as the steps see it.
-template <typename T>
-struct FactorReader {
-  using R = Real<T>;
-
-  FactorReader(const Factor& factor, const Steps& steps)
-      : data(static_cast<const T*>(factor.data)),
-        source(factor.data, size_of(factor.axes)),
-        advance(steps.blocks * factor.axes.stride[steps.axis]),
-        in_place(steps.offset(factor.axes, steps.width() - 1) == steps.width() - 1),
-        spread(
-            sizeof(R),
-            [&](int lane) { return lane < steps.width() ? steps.offset(factor.axes, lane) : 0; }),
-        signs(odd_signs<R>(factor.negate_odd)) {}
-
-  // Whether steps are whole vectors that follow each other in memory.
-  bool is_stream() const { return advance == kLanes<T>; }
-
-  JAXGRAD_INLINE Vector<R> read(int64_t offset) const {
-    const Vector<R> v = source.load(offset);
-    return in_place ? v : spread(v);
-  }
-
-  const T* data;
-  Source<T> source;
-  int64_t advance;  // From one step to the next.
-  bool in_place;    // Whether it needs no shuffle.
-  Shuffle<4> spread;
-  Bits<R> signs;
-};
 
 template <typename T, Product kProduct>
 class Term {
   using R = Real<T>;
   using V = Vector<R>;
   using Reader = FactorReader<T>;
-  static constexpr int64_t kStep = kLanes<T>;
+  using Batch = SumBatch<R>;
   enum { kA, kB, kResult };
+  static constexpr int64_t kAhead = kPrefetchBytes / sizeof(T);
 
  public:
   // If the result has sums, `a` must be the dense array. `partials` is null unless boxes cut them.
@@ -66,200 +28,230 @@ class Term {
         axes_(axes),
         a_(a, steps),
         b_(b, steps),
-        fold_(steps, axes),
+        writer_(steps, axes, result, partials, divisor),
         result_(static_cast<T*>(result)),
-        partials_(partials),
-        size_(size_of(axes)),
-        divisor_(divisor),
-        divides_(divisor != 1),
-        negates_(a.negate_odd || b.negate_odd) {
-    for (int i = 0; i < axes.rank; ++i) sums_ |= axes.stride[i] == 0;
+        partial_stride_(partials ? axes.elements() : 0),
+        sums_(axes.stands_anywhere()) {
+    if (kProduct == Product::kNone || (kTuned && a_.in_place && b_.advance == 0)) {
+      motion_ = Motion::kStands;
+    } else if (kTuned && a_.in_place && b_.in_place &&
+               (kProduct == Product::kComplex || !b.negate_odd)) {
+      motion_ = Motion::kStreams;
+    }
   }
 
   void run(const Box& box) const {
-    // The result's own axes, and those that it sums.
-    Odometer<3> kept;
-    Odometer<2> summed;
-    for (int i = steps_.axis + 1; i < axes_.rank; ++i) {
-      if (axes_.stride[i]) {
-        kept.add(box.size[i], {a_axes_.stride[i], b_axes_.stride[i], axes_.stride[i]});
-      } else {
-        summed.add(box.size[i], {a_axes_.stride[i], b_axes_.stride[i]});
-      }
+    if constexpr (kTuned || kProduct == Product::kNone) {
+      if (motion_ == Motion::kStands) return run<Motion::kStands>(box);
     }
-    kept.offset[kA] = boxes_.offset(a_axes_, box);
-    kept.offset[kB] = boxes_.offset(b_axes_, box);
-    kept.offset[kResult] =
-        boxes_.offset(axes_, box) + (partials_ ? boxes_.partial_of(axes_, box) * size_ : 0);
-
-    const int64_t blocks = box.size[steps_.axis];
     if constexpr (kProduct != Product::kNone) {
-      if (!sums_) return visit_b([&](auto b) { multiply<b>(kept, blocks); });
+      if constexpr (kTuned) {
+        if (motion_ == Motion::kStreams) return run<Motion::kStreams>(box);
+      }
+      run<Motion::kAny>(box);
     }
-    if (axes_.stride[steps_.axis])
-      return visit_b([&](auto b) { sum_columns<b>(kept, summed, blocks); });
-    visit_b([&](auto b) { sum_lines<b>(kept, summed, blocks); });
   }
 
   // Adds up the partial sums of the result's elements [begin, end).
   void finish(int64_t begin, int64_t end) const {
-    sum_rows<R>(
-        boxes_.partials(axes_), end - begin,
-        [&](int64_t row) { return partials_ + row * size_ + begin; },
-        [&](int64_t i, V sum) { store(result_ + begin + i, divided(sum), end - begin - i); });
+    writer_.finish(boxes_.partials(axes_), partial_stride_, begin, end);
   }
 
  private:
-  // Loops are compiled for each way that b can move along a line beside an `a` that streams, and
-  // once more for everything else.
-  enum Motion { kStreams, kStands, kAny };
-
-  template <typename F>
-  void visit_b(F f) const {
-    if constexpr (kTuned) {
-      const bool plain = a_.is_stream() && (kProduct == Product::kComplex || !negates_);
-      if (plain && (kProduct == Product::kNone || b_.advance == 0))
-        return f(std::integral_constant<Motion, kStands>{});
-      if constexpr (kProduct != Product::kNone) {
-        if (plain && b_.is_stream()) return f(std::integral_constant<Motion, kStreams>{});
-      }
-    }
-    f(std::integral_constant<Motion, kAny>{});
-  }
-
-  // The products along one line.
-  template <Motion kMotion>
-  class Line {
-   public:
-    Line() = default;
-    JAXGRAD_INLINE Line(const Reader& b, int64_t a_offset, int64_t b_offset)
-        : a_at_(a_offset), b_at_(b_offset) {
-      if constexpr (kMotion == kStands && kProduct != Product::kNone) fixed_ = b.read(b_offset);
-    }
-
-    // A step that lies wholly in the line.
-    JAXGRAD_INLINE V whole(const Reader& a, const Reader& b, int64_t step) const {
-      if constexpr (kMotion == kAny) return any(a, b, step);
-      const V first = load(a.data + a_at_ + step * kStep);
-      return times(a, b, first, kMotion == kStands ? fixed_ : load(b.data + b_at_ + step * kStep));
-    }
-
-    // Lanes past the end of the line are unspecified.
-    JAXGRAD_INLINE V any(const Reader& a, const Reader& b, int64_t step) const {
-      const V first = a.read(a_at_ + step * a.advance);
-      if constexpr (kProduct == Product::kNone) return first;
-      return times(a, b, first, kMotion == kStands ? fixed_ : b.read(b_at_ + step * b.advance));
-    }
-
-   private:
-    JAXGRAD_INLINE static V times(const Reader& a, const Reader& b, V first, V second) {
-      if constexpr (kProduct == Product::kNone) return first;
-      if constexpr (kProduct == Product::kComplex) {
-        return complex_product<R>(flip_signs<R>(first, a.signs), flip_signs<R>(second, b.signs));
-      }
-      return kMotion == kAny ? flip_signs<R>(first, a.signs) * second : first * second;
-    }
-
-    int64_t a_at_, b_at_;
-    V fixed_;
+  // A box's loops: along the line, over the result's own axes, and over those that it sums.
+  struct Loops {
+    int64_t blocks, steps, whole;
+    Odometer<3> kept;
+    Odometer<2> summed;
   };
 
-  V divided(V sum) const { return divides_ ? divisor_(sum) : sum; }
-
-  // Folds a step's sums, and stores as many as there is `room` for.
-  JAXGRAD_INLINE void emit(int64_t offset, V sums, int64_t room) const {
-    if (partials_) return store(partials_ + offset, fold_(sums), room);
-    store(result_ + offset, divided(fold_(sums)), room);
+  [[gnu::noinline]] Loops loops_of(const Box& box) const {
+    Loops loops;
+    loops.blocks = box.size[steps_.axis];
+    loops.steps = ceil_div(loops.blocks, steps_.blocks);
+    loops.whole =
+        a_.in_place ? std::min(a_.whole_steps(loops.blocks), b_.whole_steps(loops.blocks)) : 0;
+    for (int i = steps_.axis + 1; i < axes_.rank; ++i) {
+      if (axes_.stride[i]) {
+        loops.kept.add(box.size[i], {a_axes_.stride[i], b_axes_.stride[i], axes_.stride[i]});
+      } else {
+        loops.summed.add(box.size[i], {a_axes_.stride[i], b_axes_.stride[i]});
+      }
+    }
+    loops.kept.offset = {
+        boxes_.offset(a_axes_, box), boxes_.offset(b_axes_, box),
+        boxes_.offset(axes_, box) + boxes_.partial_of(axes_, box) * partial_stride_};
+    return loops;
   }
 
   template <Motion kMotion>
-  void multiply(Odometer<3>& lines, int64_t blocks) const {
-    const Reader a = a_, b = b_;
-    const int64_t width = kMotion == kAny ? steps_.width() : kStep, length = blocks * steps_.block,
-                  whole = length / width;
-    T* const result = result_;
-    for (int64_t n = lines.count(); n > 0; --n, lines.next()) {
-      const Line<kMotion> line(b, lines.offset[kA], lines.offset[kB]);
-      T* const to = result + lines.offset[kResult];
-      for (int64_t s = 0; s < whole; ++s) {
-        store(to + s * width, line.whole(a, b, s), kMotion == kAny ? length - s * width : kStep);
-      }
-      if (whole * width < length)
-        store(to + whole * width, line.any(a, b, whole), length - whole * width);
+  void run(const Box& box) const {
+    using L = Line<T, kProduct, kMotion>;
+    Loops loops = loops_of(box);
+    if constexpr (kProduct != Product::kNone) {
+      if (!sums_) return multiply<L>(loops);
     }
+    Batch batch;
+    int count;
+    if (axes_.stride[steps_.axis] == 0) {
+      count = sum_lines<L>(loops, batch);
+    } else {
+      count = loops.summed.count() == 1 ? sum_within_steps<L>(loops, batch)
+                                        : sum_columns<L>(loops, batch);
+    }
+    writer_.write(batch, count);
+  }
+
+  JAXGRAD_INLINE void push(Batch& batch, int& count, V sums, int64_t offset, int64_t room) const {
+    batch.sums[count] = sums;
+    batch.offsets[count] = offset;
+    batch.rooms[count] = room;
+    if (++count == Batch::kCapacity) [[unlikely]] {
+      writer_.write(batch, std::exchange(count, 0));
+    }
+  }
+
+  template <typename L>
+  [[gnu::noinline]] void multiply(Loops& loops) const {
+    const Reader a = a_, b = b_;
+    const int64_t width = steps_.width(), length = loops.blocks * steps_.block, whole = loops.whole,
+                  steps = loops.steps;
+    T* const result = result_;
+    loops.kept.for_each([&](const Offsets<3>& at) JAXGRAD_INLINE {
+      const L line(b, at[kA], at[kB]);
+      T* const to = result + at[kResult];
+      int64_t s = 0;
+      for (; s < whole; ++s) {
+        line.prefetch(a, b, s, kAhead, kAhead);
+        store(to + s * width, line.whole(a, b, s));
+      }
+      for (; s < steps; ++s) store(to + s * width, line.any(a, b, s), length - s * width);
+    });
+  }
+
+  // Each sum below leaves its last vectors in the batch, and gives their number.
+
+  // All the terms of a sum are in one step.
+  template <typename L>
+  [[gnu::noinline]] int sum_within_steps(Loops& loops, Batch& batch) const {
+    const Reader a = a_, b = b_;
+    const int64_t stride = axes_.stride[steps_.axis], advance = steps_.blocks * stride,
+                  length = loops.blocks * stride;
+    const int64_t whole = loops.whole, steps = loops.steps;
+    int count = 0;
+    loops.kept.for_each([&](const Offsets<3>& at) JAXGRAD_INLINE {
+      const L line(b, at[kA], at[kB]);
+      for (int64_t s = 0; s < steps; ++s) {
+        line.prefetch(a, b, s, kAhead, kAhead);
+        // Every sum starts from +0, as in XLA.
+        const V terms = (s < whole ? line.whole(a, b, s) : line.any(a, b, s)) + 0;
+        push(batch, count, terms, at[kResult] + s * advance, length - s * advance);
+      }
+    });
+    return count;
   }
 
   // The result moves along the line, so each step has a sum of its own.
-  template <Motion kMotion>
-  void sum_columns(Odometer<3>& kept, Odometer<2>& summed, int64_t blocks) const {
+  template <typename L>
+  [[gnu::noinline]] int sum_columns(Loops& loops, Batch& batch) const {
     constexpr int64_t kGroup = kProduct == Product::kNone ? 8 : 4;  // Eight streams either way.
     const Reader a = a_, b = b_;
-    const int64_t whole = blocks / steps_.blocks, steps = ceil_div(blocks, steps_.blocks);
-    const int64_t advance = steps_.blocks * axes_.stride[steps_.axis],
-                  length = blocks * axes_.stride[steps_.axis];
+    const int64_t stride = axes_.stride[steps_.axis], advance = steps_.blocks * stride,
+                  length = loops.blocks * stride;
+    const int64_t whole = loops.whole, steps = loops.steps, rows = loops.summed.count();
 
-    const auto add_group = [&](int64_t, int64_t count, int64_t begin, int64_t end,
-                               auto use) JAXGRAD_INLINE {
-      Line<kMotion> lines[kGroup];
-      for (int64_t i = 0; i < count; ++i, summed.next()) {
-        lines[i] = {b, kept.offset[kA] + summed.offset[kA], kept.offset[kB] + summed.offset[kB]};
-      }
-      int64_t s = begin;
-      for (const int64_t stop = std::min(end, whole); s + 2 <= stop; s += 2) {
-        V first{}, second{};
-        for (int64_t i = 0; i < count; ++i) {
-          first += lines[i].whole(a, b, s);
-          second += lines[i].whole(a, b, s + 1);
-        }
-        use(s, first);
-        use(s + 1, second);
-      }
-      for (; s < end; ++s) {
-        V sum{};
-        for (int64_t i = 0; i < count; ++i) sum += lines[i].any(a, b, s);
-        use(s, sum);
-      }
+    // Processors follow one stream in each page, and a group's rows may share one.
+    Offsets<2> ahead = loops.summed.stride();
+    for (int64_t& elements : ahead)
+      elements = std::max<int64_t>(rows > kGroup ? kGroup * elements : 0, kAhead);
+
+    Offsets<2> group[kGroup];
+    const auto next_group = [&](int64_t size) JAXGRAD_INLINE {
+      for (int64_t i = 0; i < size; ++i, loops.summed.next()) group[i] = loops.summed.position();
     };
-    for (int64_t n = kept.count(); n > 0; --n, kept.next()) {
-      const int64_t offset = kept.offset[kResult];
-      sum_across<R>(summed.count(), kGroup, steps, add_group,
-                    [&](int64_t s, V sums)
-                        JAXGRAD_INLINE { emit(offset + s * advance, sums, length - s * advance); });
-    }
+    if (rows <= kGroup) next_group(rows);
+    int count = 0;
+    loops.kept.for_each([&](const Offsets<3>& at) JAXGRAD_INLINE {
+      const auto add_group = [&](int64_t, int64_t size, int64_t begin, int64_t end,
+                                 auto use) JAXGRAD_INLINE {
+        if (rows > kGroup) next_group(size);
+        L lines[kGroup];
+        for (int64_t i = 0; i < size; ++i)
+          lines[i] = {b, at[kA] + group[i][kA], at[kB] + group[i][kB]};
+        int64_t s = begin;
+        for (const int64_t stop = std::min(end, whole); s + 2 <= stop; s += 2) {
+          V first{}, second{};
+          for (int64_t i = 0; i < size; ++i) {
+            lines[i].prefetch(a, b, s, ahead[kA], ahead[kB]);
+            if constexpr (kStoredBytes<T> == kCacheLineBytes)
+              lines[i].prefetch(a, b, s + 1, ahead[kA], ahead[kB]);
+            first += lines[i].whole(a, b, s);
+            second += lines[i].whole(a, b, s + 1);
+          }
+          use(s, first);
+          use(s + 1, second);
+        }
+        for (; s < end; ++s) {
+          V sum{};
+          for (int64_t i = 0; i < size; ++i) {
+            lines[i].prefetch(a, b, s, ahead[kA], ahead[kB]);
+            sum += lines[i].any(a, b, s);
+          }
+          use(s, sum);
+        }
+      };
+      sum_across<R>(rows, kGroup, steps, add_group, [&](int64_t s, V sums) JAXGRAD_INLINE {
+        push(batch, count, sums, at[kResult] + s * advance, length - s * advance);
+      });
+    });
+    return count;
   }
 
   // The result stands still along the line, so all its steps share one sum.
-  template <Motion kMotion>
-  void sum_lines(Odometer<3>& kept, Odometer<2>& summed, int64_t blocks) const {
+  template <typename L>
+  [[gnu::noinline]] int sum_lines(Loops& loops, Batch& batch) const {
     const Reader a = a_, b = b_;
-    const int64_t whole = blocks / steps_.blocks, rest = blocks % steps_.blocks * steps_.block;
-    const int64_t length = steps_.offset(axes_, steps_.block - 1) + 1, lines = summed.count();
-    for (int64_t n = kept.count(); n > 0; --n, kept.next()) {
-      V sum{};
+    const int64_t width = steps_.width(), length = loops.blocks * steps_.block, whole = loops.whole,
+                  steps = loops.steps;
+    const int64_t results = steps_.offset(axes_, steps_.block - 1) + 1, rows = loops.summed.count();
+    const Bits<R> in_last_step =
+        lane_numbers<R>() < static_cast<Bit<R>>(length - (steps - 1) * width);
+    int count = 0;
+    loops.kept.for_each([&](const Offsets<3>& at) JAXGRAD_INLINE {
       Total<R> total{};
-      for (int64_t i = 0; i < lines; ++i, summed.next()) {
-        const Line<kMotion> line(b, kept.offset[kA] + summed.offset[kA],
-                                 kept.offset[kB] + summed.offset[kB]);
-        sum = sum_along<R>(whole, [&](int64_t s) JAXGRAD_INLINE { return line.whole(a, b, s); });
-        if (rest) sum += first_lanes<R>(line.any(a, b, whole), rest);
-        if (lines > 1) total.add(sum);
+      Offsets<2> row{};
+      for (int64_t left = rows;;) {
+        const L line(b, at[kA] + row[kA], at[kB] + row[kB]);
+        V sum = sum_along<R>(whole, [&](int64_t s) JAXGRAD_INLINE {
+          line.prefetch(a, b, s, kAhead, kAhead);
+          return line.whole(a, b, s);
+        });
+        for (int64_t s = whole; s < steps; ++s) {
+          const V terms = line.any(a, b, s);
+          sum += s + 1 < steps ? terms : as<V>(as<Bits<R>>(terms) & in_last_step);
+        }
+        if (rows > 1) {
+          total.add(sum);
+          loops.summed.next();
+          row = loops.summed.position();
+          if (--left > 0) continue;
+          sum = total.rounded();
+        }
+        return push(batch, count, sum, at[kResult], results);
       }
-      if (lines > 1) sum = total.rounded();
-      emit(kept.offset[kResult], sum, length);
-    }
+    });
+    return count;
   }
 
   const Boxes& boxes_;
   const Steps steps_;
   const Axes &a_axes_, &b_axes_, &axes_;
   const Reader a_, b_;
-  const Fold<R> fold_;
+  const SumWriter<T> writer_;
   T* const result_;
-  R* const partials_;
-  const int64_t size_;
-  const Divisor<R> divisor_;
-  const bool divides_, negates_;
-  bool sums_ = false;
+  const int64_t partial_stride_;
+  const bool sums_;
+  Motion motion_ = Motion::kAny;
 };
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA

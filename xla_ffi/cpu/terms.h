@@ -5,6 +5,7 @@
 
 #include "xla_ffi/cpu/term.h"
 #include "xla_ffi/cpu/threads.h"
+#include "xla_ffi/plan/plans.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 
@@ -27,13 +28,13 @@ void run_terms(const Terms& given, const Threads& threads) {
 
   std::optional<Term<T, kProduct>> terms[2];
   R* scratch = static_cast<R*>(given.scratch.data);
-  int64_t elements = size_of(given.a[0].axes), partial_elements[2] = {};
+  int64_t elements = given.a[0].axes.elements(), partial_elements[2] = {};
   for (int t = 0; t < given.count; ++t) {
-    const int64_t size = size_of(given.axes[t]), partials = boxes.partials(given.axes[t]);
+    const int64_t size = given.axes[t].elements(), partials = boxes.partials(given.axes[t]);
     terms[t].emplace(boxes, steps, given.a[t], given.b[t], given.axes[t], given.results[t],
                      partials > 1 ? scratch : nullptr, given.divisor);
     if (partials > 1) scratch += partial_elements[t] = partials * size;
-    elements += size + (kProduct == Product::kNone ? 0 : size_of(given.b[t].axes));
+    elements += size + (kProduct == Product::kNone ? 0 : given.b[t].axes.elements());
   }
 
   parallel_for(threads, boxes.count(), elements * sizeof(T), [&](int64_t begin, int64_t end) {
@@ -45,7 +46,7 @@ void run_terms(const Terms& given, const Threads& threads) {
 
   for (int t = 0; t < given.count; ++t) {
     if (partial_elements[t] == 0) continue;
-    const int64_t size = size_of(given.axes[t]), piece = kTileSteps * kLanes<T>;
+    const int64_t size = given.axes[t].elements(), piece = kTileSteps * kLanes<T>;
     parallel_for(threads, ceil_div(size, piece), partial_elements[t] * sizeof(R),
                  [&](int64_t begin, int64_t end) {
                    terms[t]->finish(begin * piece, std::min(end * piece, size));
@@ -57,7 +58,7 @@ void run_terms(const Terms& given, const Threads& threads) {
 enum class Summing { kNothing, kColumns, kLines };
 
 inline Summing summing(const Axes& result, DType dtype) {
-  if (std::count(result.stride, result.stride + result.rank, 0) == 0) return Summing::kNothing;
+  if (!result.stands_anywhere()) return Summing::kNothing;
   const Steps steps(result, real_type(dtype) == DType::kF64 ? kLanes<double> : kLanes<float>);
   return result.stride[steps.axis] ? Summing::kColumns : Summing::kLines;
 }
