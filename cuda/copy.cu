@@ -39,6 +39,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt64Registers)
 template <typename W>
 struct TileArgs {
   Tiling<2> tiling;
+  int copies;  // The tiles that a block takes, all with the same part of the source.
   Indexer<uint32_t, 1> source_of;
   const W* source;
   W* result;
@@ -50,24 +51,29 @@ struct TileArgs {
 template <typename W>
 __global__ void __launch_bounds__(kThreads, kBlocksAt64Registers)
     copy_tiles(const __grid_constant__ TileArgs<W> args) {
-  const Tile<2> tile = args.tiling[blockIdx.x];
+  uint32_t number = blockIdx.x * args.copies;
+  Tile<2> tile = args.tiling[number];
   const auto source = tile.span(kSource, args.source, args.source_room);
-  const auto result = tile.span(kResult, args.result, args.result_room);
   source.read();
   await_staged();
 
-  for_each_batch(tile.size[kResult], [&]<int U>(int first, std::integral_constant<int, U>) {
-    uint32_t from[U][1];
-    args.source_of.map(first, kThreads, from);
-    // All reads come before the first write, which the compiler must assume could change them.
-    W words[U];
+  for (int left = args.copies; true; tile = args.tiling[++number]) {
+    const auto result = tile.span(kResult, args.result, args.result_room);
+    for_each_batch(tile.size[kResult], [&]<int U>(int first, std::integral_constant<int, U>) {
+      uint32_t from[U][1];
+      args.source_of.map(first, kThreads, from);
+      // All reads come before the first write, which the compiler must assume could change them.
+      W words[U];
 #pragma unroll
-    for (int u = 0; u < U; ++u) words[u] = source[tile.origin[kSource] + from[u][0]];
+      for (int u = 0; u < U; ++u) words[u] = source[tile.origin[kSource] + from[u][0]];
 #pragma unroll
-    for (int u = 0; u < U; ++u) result[first + u * kThreads] = words[u];
-  });
-  __syncthreads();
-  result.write();
+      for (int u = 0; u < U; ++u) result[first + u * kThreads] = words[u];
+    });
+    __syncthreads();
+    result.write();
+    if (--left == 0) return;
+    __syncthreads();
+  }
 }
 
 }  // namespace
@@ -88,12 +94,14 @@ void enqueue(const CopyPlan& plan, Queue& queue) {
     const Cut<2> cut(axes, kTileBytes / sizeof(W));
     SharedLayout shared;
     const TileArgs<W> args{Tiling<2>(cut, kSource),
+                           copies_of(cut.outer.where_still(kSource).size(), cut.outer.size()),
                            Indexer<uint32_t, 1>(cut.inner.select(kSource)),
                            reinterpret_cast<const W*>(origin),
                            reinterpret_cast<W*>(plan.result),
                            shared.reserve(Span<W>::room_for(cut.span(kSource))),
                            shared.reserve(Span<W>::room_for(cut.span(kResult)))};
-    queue.launch<copy_tiles<W>>("tile copy", {args.tiling.count(), kThreads, shared.bytes()}, args);
+    queue.launch<copy_tiles<W>>(
+        "staged copy", {args.tiling.count() / args.copies, kThreads, shared.bytes()}, args);
   });
 }
 

@@ -121,7 +121,7 @@ void enqueue_product(const MultiplyPlan& plan, const Multiplier<T>& by, Queue& q
                    {}};
   SharedLayout shared;
   for (int array : {kResult, kX, kY}) args.rooms[array] = shared.reserve(room(cut, array));
-  queue.launch<multiply_tiles<T>>("tile product", {args.tiling.count(), kThreads, shared.bytes()},
+  queue.launch<multiply_tiles<T>>("staged product", {args.tiling.count(), kThreads, shared.bytes()},
                                   args);
 }
 

@@ -1,6 +1,7 @@
 // How kernels are launched, the limits that launches keep to, and the launcher of each plan.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -24,6 +25,17 @@ inline constexpr int kSharedBudget = 37 << 10;
 // Each kernel names the blocks that must fit on an SM, which caps its registers. Left to itself,
 // ptxas aims for 32 registers, and spills or recomputes addresses to get there.
 inline constexpr int kBlocksAt64Registers = 4, kBlocksAt80Registers = 3, kBlocksAt128Registers = 2;
+
+// Of `blocks` blocks, each `sharing` read the same part of an operand. This is how many of those
+// one block should stand in for, so as to read it once.
+inline int copies_of(int64_t sharing, int64_t blocks) {
+  // Beyond this the operand's share of the traffic is too small to matter.
+  constexpr int64_t kMaxCopies = 32;
+  // Half a full grid still covers the memory's latency.
+  int64_t copies = std::clamp<int64_t>(blocks / (kFullGrid / 2), 1, kMaxCopies);
+  while (sharing % copies) --copies;
+  return static_cast<int>(copies);
+}
 
 struct Grid {
   int64_t blocks;

@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
   const int64_t begin = (chunk - line * args.chunks) << args.chunk_shift;
   const int64_t end = begin + (int64_t{1} << args.chunk_shift);
   const Segments segments = args.offsets.of_line(line);
-  if (segments.begin(segments.find(begin) + 1) < end) return;
+  const bool searches = threadIdx.x < kWarp;
+  if (!__syncthreads_or(searches && segments.begin(segments.find(begin) + 1) >= end)) return;
 
   const Teams& block = args.whole_block;
   const Teams::Seat seat = block.seat();

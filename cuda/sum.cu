@@ -68,12 +68,10 @@ void enqueue(const MultiplyGradPlan& plan, Queue& queue) {
         return enqueue_sum(pass_for(plan, main, Rider::kElementwise), queue);
       }
     }
-    for (int main : {0, 1}) {
-      const Sum sum = pass_for(plan, main, Rider::kRowSum);
-      const bool crossed = sum.axes.moves_innermost(Sum::kResult) &&
-                           !sum.axes.moves_innermost(Sum::kRiderResult) &&
-                           sum.axes.where_still(Sum::kRiderResult).rank == 1;
-      if (crossed && enqueue_vector_sum(sum, queue)) return;
+    for (auto strategy : {enqueue_vector_sum, enqueue_tile_sum}) {
+      for (int main : {0, 1}) {
+        if (strategy(pass_for(plan, main, Rider::kSummed), queue)) return;
+      }
     }
   }
   // The stream orders the passes, so they can share the scratch.

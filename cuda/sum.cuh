@@ -19,7 +19,7 @@ struct Sum {
   enum class Rider {
     kNone,
     kElementwise,  // Its result is as large as the dense array.
-    kRowSum,       // It sums only the innermost axis, which the main result keeps.
+    kSummed,
   };
 
   DType dtype;
@@ -38,13 +38,16 @@ struct Sum {
   // What sums start from. XLA's sums start from +0, but a lone product keeps the sign of its zero.
   double zero() const { return terms() > 1 ? 0.0 : -0.0; }
 
+  // Parts are written and read again, so this keeps them under an eighth of the traffic.
+  template <typename T>
+  int64_t worthwhile_part_bytes() const {
+    return axes.size() * sizeof(T) / 16;
+  }
+
   // Into how many parts, up to `wanted`, each sum can be split, with `scratch_bytes` to hold them.
   template <typename T>
   int64_t affordable_parts(int64_t wanted, int64_t scratch_bytes) const {
-    // Parts are written and read again, so this keeps them under an eighth of the traffic.
-    constexpr int kDenseBytesPerPartByte = 16;
-    const int64_t dense_bytes = axes.size() * sizeof(T);
-    const int64_t room = std::min(scratch_bytes, dense_bytes / kDenseBytesPerPartByte);
+    const int64_t room = std::min(scratch_bytes, worthwhile_part_bytes<T>());
     return std::max<int64_t>(std::min<int64_t>(wanted, room / (results() * sizeof(Wide<T>))), 1);
   }
 };
@@ -53,12 +56,14 @@ struct Sum {
 // error, and keeps blocks short enough for the last wave not to matter.
 inline constexpr int64_t kMaxSerialTerms = 64;
 
-// Returns false, having launched nothing, unless the innermost axis is whole vectors and long
-// enough, and any row sum fits.
+// Each strategy returns false, having launched nothing, if it cannot take the sum.
+
+// Needs an innermost axis of enough whole vectors. A summed rider must sum that axis and no other,
+// and the main result must keep it.
 bool enqueue_vector_sum(const Sum& sum, Queue& queue);
 
-// Takes any sum, but no row sum as its rider.
-void enqueue_tile_sum(const Sum& sum, Queue& queue);
+// Takes anything but a summed rider whose parts do not fit.
+bool enqueue_tile_sum(const Sum& sum, Queue& queue);
 
 // Unrounded parts of sums, laid out as (count, results).
 struct Parts {
@@ -66,6 +71,12 @@ struct Parts {
   int64_t count = 1, results = 0;
   void* result = nullptr;
   double divisor = 1;
+
+  // The scratch that they take. A lone part is written as the result itself.
+  template <typename T>
+  int64_t bytes() const {
+    return count == 1 ? 0 : round_up(count * results * sizeof(Wide<T>), kVectorBytes);
+  }
 };
 
 // Adds up, divides and rounds each set that has more than one part, in one launch.

@@ -2,7 +2,7 @@
 //
 // A block visits tiles that all add to the same results. Each thread keeps the same positions in
 // every tile and adds across the tiles in registers. What is left is one tile's worth of sums,
-// whose summed axes are then folded away in shared memory.
+// whose summed axes are then folded away in shared memory. A rider is finished at every visit.
 #include "cuda/sum.cuh"
 #include "cuda/tiling.cuh"
 
@@ -50,7 +50,7 @@ struct Folds {
 
 // Offsets into shared memory. The folds begin when the last tile is done with, and overlay it.
 struct Rooms {
-  int spans[5], folds[2];
+  int spans[5], folds[2], rider_folds[2];
   int64_t bytes;
 };
 
@@ -58,13 +58,14 @@ template <typename T>
 struct Args {
   Tiling<5> tiling;
   PairIndexer factors_of;
-  Folds folds;
+  Folds folds, rider_folds;
   Rooms rooms;
   const T *dense, *factor, *rider_factor;
   T *result, *rider_result;
-  Wide<T>* result_parts;
+  Wide<T>*result_parts, *rider_parts;
   Negate negate, rider_negate;
-  bool has_rider;
+  Rider rider;
+  bool rider_in_parts;
   int tile_size;
   int visits, visits_per_part;
   Divider parts;
@@ -93,6 +94,28 @@ __device__ __forceinline__ W* fold_all(const Folds& folds, W* from, W* to) {
     to = done;
   }
   return from;
+}
+
+// Folds one tile's products for the rider, and writes them as its results or as a part of them.
+template <typename T>
+__device__ __forceinline__ void sum_rider(const Args<T>& args, const Tile<5>& tile,
+                                          Wide<T>* products) {
+  for (int i = tile.size[Sum::kDense] + threadIdx.x; i < args.tile_size; i += kThreads)
+    products[i] = {};
+  __syncthreads();
+  const Wide<T>* folded =
+      fold_all(args.rider_folds, products, shared_at<Wide<T>>(args.rooms.rider_folds[1]));
+  const int64_t first = tile.begin[Sum::kRiderResult];
+#pragma unroll 1
+  for (int i = threadIdx.x; i < tile.size[Sum::kRiderResult]; i += kThreads) {
+    Wide<T> sum{};  // As everywhere, a sum starts from +0.
+    sum += folded[i];
+    if (args.rider_in_parts) {
+      store(args.rider_parts + first + i, sum);
+    } else {
+      store(args.rider_result + first + i, narrow<T>(sum));
+    }
+  }
 }
 
 template <typename T, bool kHasFactor>
@@ -127,8 +150,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
       const auto factor = span(Sum::kFactor, args.factor);
       const auto rider_factor = span(Sum::kRiderFactor, args.rider_factor);
       const auto rider_result = span(Sum::kRiderResult, args.rider_result);
+      Wide<T>* const rider_products = shared_at<Wide<T>>(rooms.rider_folds[0]);
       factor.read();
-      if (args.has_rider) rider_factor.read();
+      if (args.rider != Rider::kNone) rider_factor.read();
       await_staged();
       const bool odd = (tile.begin[Sum::kDense] + thread) % 2;
 #pragma unroll
@@ -137,12 +161,21 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
         if (i >= size) continue;
         const Wide<T> value = widen(dense[i]);
         sums.at[p] += product(value, widen(factor[factors_at[p].first()]), args.negate, odd);
-        if (!args.has_rider) continue;
+        if (args.rider == Rider::kNone) continue;
         const Wide<T> other = widen(rider_factor[factors_at[p].second()]);
-        rider_result[i] = narrow<T>(product(value, other, args.rider_negate, odd));
+        const Wide<T> rider_product = product(value, other, args.rider_negate, odd);
+        if (args.rider == Rider::kElementwise) {
+          rider_result[i] = narrow<T>(rider_product);
+        } else {
+          rider_products[i] = rider_product;
+        }
       }
-      __syncthreads();
-      if (args.has_rider) rider_result.write();
+      if (args.rider == Rider::kSummed) {
+        sum_rider(args, tile, rider_products);
+      } else {
+        __syncthreads();
+        if (args.rider == Rider::kElementwise) rider_result.write();
+      }
     } else {
       await_staged();
 #pragma unroll
@@ -177,58 +210,88 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
 
 template <typename T>
 Rooms rooms_for(const Sum& sum, const Cut<5>& cut) {
-  const bool has_rider = sum.rider != Rider::kNone;
   Rooms rooms{};
-  const auto place = [&](SharedLayout& layout, int array) {
-    rooms.spans[array] = layout.reserve(Span<T>::room_for(cut.span(array)));
+  const auto span_bytes = [&](int array) { return Span<T>::room_for(cut.span(array)); };
+  // The last fold leaves one buffer free, which also gets room for `spare_bytes`, and is returned.
+  const auto place_folds = [&](SharedLayout& layout, int array, int (&buffers)[2],
+                               int spare_bytes) {
+    const Folds folds(cut.inner.select(Sum::kDense, array));
+    const int64_t sizes[] = {cut.inner.size(), folds.count ? folds.at[0].outputs : 0};
+    const int free = 1 - folds.count % 2;
+    for (int i : {0, 1}) {
+      buffers[i] = layout.reserve(
+          std::max<int64_t>(sizes[i] * sizeof(Wide<T>), i == free ? spare_bytes : 0));
+    }
+    return buffers[free];
   };
 
-  SharedLayout visiting;
   // A slow warp may still be writing the rider's result out, so nothing overlays that.
-  if (has_rider) place(visiting, Sum::kRiderResult);
-  SharedLayout folding = visiting;
-  place(visiting, Sum::kDense);
-  if (sum.has_factor) place(visiting, Sum::kFactor);
-  if (has_rider) place(visiting, Sum::kRiderFactor);
-
-  // The results are rounded into whichever buffer the last fold left free.
-  const Folds folds(cut.inner.select(Sum::kDense, Sum::kResult));
-  const int64_t sizes[] = {cut.inner.size(), folds.count ? folds.at[0].outputs : 0};
-  const int free = 1 - folds.count % 2;
-  for (int i : {0, 1}) {
-    const int64_t for_results = i == free ? Span<T>::room_for(cut.span(Sum::kResult)) : 0;
-    rooms.folds[i] = folding.reserve(std::max<int64_t>(sizes[i] * sizeof(Wide<T>), for_results));
+  SharedLayout visiting;
+  if (sum.rider == Rider::kElementwise) {
+    rooms.spans[Sum::kRiderResult] = visiting.reserve(span_bytes(Sum::kRiderResult));
+  } else if (sum.rider == Rider::kSummed) {
+    place_folds(visiting, Sum::kRiderResult, rooms.rider_folds, 0);
   }
-  rooms.spans[Sum::kResult] = rooms.folds[free];
+  SharedLayout folding = visiting;
+  rooms.spans[Sum::kResult] =
+      place_folds(folding, Sum::kResult, rooms.folds, span_bytes(Sum::kResult));
+
+  rooms.spans[Sum::kDense] = visiting.reserve(span_bytes(Sum::kDense));
+  if (sum.has_factor) rooms.spans[Sum::kFactor] = visiting.reserve(span_bytes(Sum::kFactor));
+  if (sum.rider != Rider::kNone) {
+    rooms.spans[Sum::kRiderFactor] = visiting.reserve(span_bytes(Sum::kRiderFactor));
+  }
   rooms.bytes = std::max(visiting.bytes(), folding.bytes());
   return rooms;
 }
 
+// Gives each of the tiles that add to the same results of the rider a part of its own.
+Parts split_rider(const Sum& sum, Cut<5>& cut) {
+  Parts parts{sum.scratch.data, 1, sum.axes.where_moving(Sum::kRiderResult).size(),
+              sum.second.result};
+  for (int i = 0; i < cut.outer.rank; ++i) {
+    auto& axis = cut.outer.at[i];
+    if (axis.stride[Sum::kRiderResult] != 0) continue;
+    axis.stride[Sum::kRiderResult] = parts.count * parts.results;
+    parts.count *= axis.size;
+  }
+  return parts;
+}
+
 template <typename T, bool kHasFactor>
-void enqueue_variant(const Sum& sum, Queue& queue) {
-  const Cut<5> cut = cut_to_fit(sum.axes, kPositions<T> * kThreads,
-                                [&](const Cut<5>& cut) { return rooms_for<T>(sum, cut).bytes; });
+bool enqueue_variant(const Sum& sum, Queue& queue) {
+  Cut<5> cut = cut_to_fit(sum.axes, kPositions<T> * kThreads,
+                          [&](const Cut<5>& cut) { return rooms_for<T>(sum, cut).bytes; });
+  // The rider's parts come first in the scratch.
+  const Parts rider = sum.rider == Rider::kSummed ? split_rider(sum, cut) : Parts{};
+  const int64_t rider_bytes = rider.bytes<T>();
+  if (rider_bytes > std::min(sum.scratch.bytes, sum.worthwhile_part_bytes<T>())) return false;
+  void* const main_parts = offset_by(sum.scratch.data, rider_bytes);
+
   const int64_t groups = cut.outer.where_moving(Sum::kResult).size();
   const int64_t visits = cut.outer.size() / groups;
   const int64_t wanted =
       std::max(groups < kThinGrid ? kFullGrid / groups : 1, ceil_div(visits, kMaxSerialTerms));
   const int64_t visits_per_part =
-      ceil_div(visits, sum.affordable_parts<T>(wanted, sum.scratch.bytes));
+      ceil_div(visits, sum.affordable_parts<T>(wanted, sum.scratch.bytes - rider_bytes));
   const int64_t parts = ceil_div(visits, visits_per_part);
 
   const Args<T> args{Tiling<5>(cut, Sum::kResult),
                      PairIndexer(cut.inner.select(Sum::kFactor, Sum::kRiderFactor)),
                      Folds(cut.inner.select(Sum::kDense, Sum::kResult)),
+                     Folds(cut.inner.select(Sum::kDense, Sum::kRiderResult)),
                      rooms_for<T>(sum, cut),
                      static_cast<const T*>(sum.dense),
                      static_cast<const T*>(sum.main.factor),
                      static_cast<const T*>(sum.second.factor),
                      static_cast<T*>(sum.main.result),
                      static_cast<T*>(sum.second.result),
+                     static_cast<Wide<T>*>(main_parts),
                      static_cast<Wide<T>*>(sum.scratch.data),
                      sum.main.negate,
                      sum.second.negate,
-                     sum.rider != Rider::kNone,
+                     sum.rider,
+                     rider.count > 1,
                      static_cast<int>(cut.inner.size()),
                      static_cast<int>(visits),
                      static_cast<int>(visits_per_part),
@@ -236,20 +299,22 @@ void enqueue_variant(const Sum& sum, Queue& queue) {
                      sum.results(),
                      filled_with<Wide<T>>(sum.zero()),
                      filled_with<Wide<T>>(sum.divisor)};
-  queue.launch<sum_tiles<T, kHasFactor>>("tile sums", {groups * parts, kThreads, args.rooms.bytes},
-                                         args);
-  enqueue_parts(sum.dtype, {sum.scratch.data, parts, args.results, args.result, sum.divisor}, {},
+  queue.launch<sum_tiles<T, kHasFactor>>("staged sums",
+                                         {groups * parts, kThreads, args.rooms.bytes}, args);
+  enqueue_parts(sum.dtype, {main_parts, parts, args.results, args.result, sum.divisor}, rider,
                 queue);
+  return true;
 }
 
 }  // namespace
 
-void enqueue_tile_sum(const Sum& sum, Queue& queue) {
-  if (sum.has_factor) {
-    visit_inexact(sum.dtype, [&]<typename T>(T) { enqueue_variant<T, true>(sum, queue); });
-  } else {
-    visit_real(sum.dtype, [&]<typename T>(T) { enqueue_variant<T, false>(sum, queue); });
+bool enqueue_tile_sum(const Sum& sum, Queue& queue) {
+  if (!sum.has_factor) {
+    return visit_real(sum.dtype,
+                      [&]<typename T>(T) { return enqueue_variant<T, false>(sum, queue); });
   }
+  return visit_inexact(sum.dtype,
+                       [&]<typename T>(T) { return enqueue_variant<T, true>(sum, queue); });
 }
 
 }  // namespace jaxgrad::cuda

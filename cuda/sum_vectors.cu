@@ -7,7 +7,8 @@
 //   narrow columns           2 lanes x 128 members   a warp reads several rows at once
 //   row sums                 1 lane x 8 to 256       the vector is added up at the end
 //
-// With few results, each sum is also split into parts, one for each of several blocks.
+// With few results, each sum is also split into parts, one for each of several blocks. Row sums can
+// ride along with column sums: the lanes exchange what they have of each row.
 #include "cuda/sum.cuh"
 #include "cuda/sweep.cuh"
 #include "cuda/team.cuh"
@@ -93,8 +94,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt128Registers)
   args.kept.map(live ? kept : kept - seat.lane, 0, base);
 
   // A member's terms are interleaved with the others', unless it is to write U row sums together.
-  const int lead = kRider == Rider::kRowSum ? seat.member * U : seat.member;
-  const int spacing = kRider == Rider::kRowSum ? 1 : teams.members();
+  const int lead = kRider == Rider::kSummed ? seat.member * U : seat.member;
+  const int spacing = kRider == Rider::kSummed ? 1 : teams.members();
   const uint32_t begin = part * args.terms_per_part;
   const uint32_t end = min(begin + args.terms_per_part, static_cast<uint32_t>(args.terms));
 
@@ -140,7 +141,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt128Registers)
       }
     }
 
-    if constexpr (kRider == Rider::kRowSum) {
+    if constexpr (kRider == Rider::kSummed) {
 #pragma unroll 1
       for (int mask = teams.lanes() / 2; mask > 0; mask /= 2) row_sums += exchange(row_sums, mask);
       // Every lane now has every row sum, and lane u writes the uth.
@@ -179,7 +180,7 @@ Geometry choose_geometry(const Axes<5>& axes, Rider rider, Affordable affordable
   const int64_t outer_results = axes.where_moving(Sum::kResult).size() / columns;
   const int64_t terms = axes.where_still(Sum::kResult).size();
   // Row sums are exchanged among a team's lanes, which must then tile a warp.
-  const int64_t lanes = rider == Rider::kRowSum ? std::min<int64_t>(ceil_pow2(columns), kWarp)
+  const int64_t lanes = rider == Rider::kSummed ? std::min<int64_t>(ceil_pow2(columns), kWarp)
                                                 : Teams::lanes_for(columns);
   const int64_t groups = ceil_div(columns, lanes), team_count = outer_results * groups;
 
@@ -238,14 +239,15 @@ bool enqueue_variant(const Sum& sum, Queue& queue) {
 
   // A row's sum has a part for each team across it. Those come first in the scratch.
   Parts rows;
-  int64_t rows_bytes = 0;
-  if (kRider == Rider::kRowSum) {
-    rows = {sum.scratch.data, ceil_div(run, kWarp), axes.size() / run, sum.second.result};
-    if (rows.count > 1) {
-      rows_bytes = round_up(rows.count * rows.results * sizeof(Wide<T>), kVectorBytes);
+  if (kRider == Rider::kSummed) {
+    if (!axes.moves_innermost(Sum::kResult) || axes.moves_innermost(Sum::kRiderResult) ||
+        axes.where_still(Sum::kRiderResult).rank > 1 || run <= kLineVectors / 2) {
+      return false;
     }
-    if (run <= kLineVectors / 2 || rows_bytes > sum.scratch.bytes) return false;
+    rows = {sum.scratch.data, ceil_div(run, kWarp), axes.size() / run, sum.second.result};
   }
+  const int64_t rows_bytes = rows.bytes<T>();
+  if (rows_bytes > sum.scratch.bytes) return false;
   const Geometry geometry = choose_geometry(axes, kRider, [&](int64_t parts) {
     return sum.affordable_parts<T>(parts, sum.scratch.bytes - rows_bytes);
   });
@@ -269,7 +271,7 @@ bool enqueue_variant(const Sum& sum, Queue& queue) {
       rows.results,
       filled_with<Wide<T>>(sum.zero()),
       filled_with<Wide<T>>(sum.divisor)};
-  const char* name = kRider == Rider::kRowSum         ? "row and column sums"
+  const char* name = kRider == Rider::kSummed         ? "row and column sums"
                      : kHasFactor && sum.terms() == 1 ? "vector products"
                      : geometry.sums_rows             ? "row sums"
                                                       : "column sums";
@@ -291,7 +293,7 @@ bool enqueue_vector_sum(const Sum& sum, Queue& queue) {
   }
   return visit_inexact(sum.dtype, [&]<typename T>(T) {
     if (sum.rider == Rider::kNone) return enqueue_variant<T, true, Rider::kNone>(sum, queue);
-    if (sum.rider == Rider::kRowSum) return enqueue_variant<T, true, Rider::kRowSum>(sum, queue);
+    if (sum.rider == Rider::kSummed) return enqueue_variant<T, true, Rider::kSummed>(sum, queue);
     return enqueue_variant<T, true, Rider::kElementwise>(sum, queue);
   });
 }

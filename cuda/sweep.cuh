@@ -16,8 +16,6 @@ template <int N>
 struct Sweep {
   // With 2048 threads an SM this keeps 64 KiB in flight, twice what an H100's latency calls for.
   static constexpr int kSlots = 2;
-  // Beyond this the operand's share of the traffic is too small to matter.
-  static constexpr int64_t kMaxCopies = 32;
 
   uint32_t size;
   Indexer<uint32_t, N> indexer;
@@ -26,13 +24,10 @@ struct Sweep {
 
   // `axes` count vectors, at most kMaxIndex of them.
   explicit Sweep(Axes<N> axes) {
-    const int64_t spare = std::min(axes.size() / (kFullGrid * kThreads * kSlots), kMaxCopies);
     for (int i = axes.rank - 1; i > 0 && copies == 1; --i) {
       auto& axis = axes.at[i];
-      if (axis.stride[0] < kThreads || !std::count(axis.stride, axis.stride + N, 0)) continue;
-      for (int divisor = 2; divisor <= spare; ++divisor) {
-        if (axis.size % divisor == 0) copies = divisor;
-      }
+      if (!rereads_far_apart(axes, i)) continue;
+      copies = copies_of(axis.size, axes.size() / (kThreads * kSlots));
       axis.size /= copies;
       for (int k = 0; k < N; ++k) {
         copy_stride[k] = static_cast<uint32_t>(axis.stride[k]);
@@ -52,6 +47,18 @@ struct Sweep {
     indexer.map(first, kThreads, offsets);
 #pragma unroll
     for (int u = 0; u < kSlots; ++u) live[u] = first + u * kThreads < size;
+  }
+
+ private:
+  // Whether each step along axis `i` reads again a warp's worth of an operand, a block later.
+  static bool rereads_far_apart(Axes<N> axes, int i) {
+    const auto axis = axes.at[i];
+    axes.rank = i;
+    for (int k = 1; k < N; ++k) {
+      if (axis.stride[k] == 0 && axes.where_moving(k).size() >= kWarp)
+        return axes.size() >= kThreads;
+    }
+    return false;
   }
 };
 
