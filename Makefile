@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := pyproject.toml CMakeLists.txt $(shell find xla_ffi cuda -type f 2>/dev/null)
 
-.PHONY: demo test stress bench lint clean
+.PHONY: demo test stress bench gpu-check lint clean
 
 demo: $(VENV)/built
 	$(BIN)/python -m examples.demo
@@ -18,6 +18,10 @@ stress: $(VENV)/built
 bench: $(VENV)/built
 	$(BIN)/python -m pip install -q matplotlib
 	$(BIN)/python -m bench
+
+# For a machine with a GPU and no network, so it uses the Python that is there.
+gpu-check:
+	$(PYTHON) tests/cuda/gpu_check.py
 
 lint: $(VENV)/tools
 	$(BIN)/python -m pip install -q clang-format==23.1.5 mypy==2.5.0 ruff==0.17.8

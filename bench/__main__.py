@@ -1,13 +1,15 @@
 """Times jaxgrad beside native XLA, PyTorch and the memory limit."""
 
 import argparse
+import importlib.util
 import json
+import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
-from tqdm import tqdm
 
 from bench import machine, ops, overhead, report, scaling, steps
 from bench.cases import FAMILIES, all_cases
@@ -85,6 +87,12 @@ def _jobs(
     return [(suite, job) for suite in args.suite for job in jobs[suite]]
 
 
+def _with_progress(jobs: list[Any]) -> Iterable[Any]:
+    if importlib.util.find_spec("tqdm") is None:
+        return jobs
+    return importlib.import_module("tqdm").tqdm(jobs, unit="case", disable=None)
+
+
 def _save(run: report.Run, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(run, indent=1))
@@ -108,6 +116,8 @@ def main() -> None:
     if args.compare:
         print(report.compare(*(json.loads(path.read_text()) for path in args.compare)))
         return
+    # JAX would take most of a GPU's memory at once, and PyTorch needs some.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if args.no_huge_pages:
         machine.disable_huge_pages()
     with_torch = "ops" in args.suite and "torch" in args.against and TorchPeer.is_installed()
@@ -116,7 +126,7 @@ def main() -> None:
     try:
         if not (jobs := _jobs(args, torch)):
             raise SystemExit("No case matches these filters.")
-        for suite, job in tqdm(jobs, unit="case", disable=None):
+        for suite, job in _with_progress(jobs):
             run.setdefault(suite, []).extend(job())
     finally:
         if torch:

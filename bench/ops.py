@@ -18,7 +18,7 @@ CONTENDERS = ("kernel", "auto", "xla", "optimize", "jnp", "torch", "limit")
 Row = dict[str, Any]
 
 
-def _backward(f: Callable[..., Any], differentiated: int) -> Callable[..., Any]:
+def backward_pass(f: Callable[..., Any], differentiated: int) -> Callable[..., Any]:
     """The gradients alone. The forward pass is dead, and jit removes it."""
 
     def gradients(dout: jax.Array, *operands: jax.Array) -> Any:
@@ -43,7 +43,7 @@ def _measure_pass(
     rounds: int,
 ) -> Row:
     ours, native = (
-        _backward(f, len(case.shapes)) if backward else f for f in (case.ours, case.native)
+        backward_pass(f, len(case.shapes)) if backward else f for f in (case.ours, case.native)
     )
     programs = {
         name: timing.compiled(ours, args, name)
@@ -80,6 +80,9 @@ def _measure_pass(
 
     moved = sum(x.nbytes for x in (*read, *want))
     del want
+    if "limit" in contenders and jax.default_backend() == "gpu":
+        half = [jnp.zeros(moved // 2, np.uint8)]  # Read and written, it is as much traffic.
+        timed["copy"] = timing.jax_round(timing.compiled(jnp.copy, half), half)
     return {
         "op": case.op,
         "family": case.family,

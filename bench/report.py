@@ -60,14 +60,16 @@ def _contenders(rows: Sequence[Row], order: Sequence[str]) -> list[str]:
 
 
 def ops_table(rows: Sequence[Row]) -> str:
-    names = _contenders(rows, ("kernel", "auto", "xla", "optimize", "jnp", "torch", "limit"))
+    names = _contenders(
+        rows, ("kernel", "auto", "xla", "optimize", "jnp", "torch", "limit", "copy")
+    )
     lines = (
         [
             f"{row['op']} {row['case']}",
             row["pass"],
             *(_ms(row["seconds"].get(name)) for name in names),
             _times(speedup(row, "kernel", "jnp", "torch")),
-            _percent(speedup(row, "kernel", "limit")),
+            _percent(speedup(row, "kernel", "limit", "copy")),
         ]
         for row in rows
     )
@@ -92,7 +94,7 @@ def ops_summary(rows: Sequence[Row]) -> str:
             "extra" if extra else "main",
             _times(mean_speedup(group, "kernel", "jnp", "torch")),
             _times(_worst_speedup(group, "kernel", "jnp", "torch")),
-            _percent(mean_speedup(large, "kernel", "limit")),
+            _percent(mean_speedup(large, "kernel", "limit", "copy")),
             _times(mean_speedup(group, "kernel", "xla")),
             *(
                 _times(f(group, name, "jnp"))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxgrad
+from bench import device_time
 from jaxgrad._config import Implementation
 
 # One round of one contender, giving its best seconds per call.
@@ -32,8 +33,10 @@ def one_round(call: Callable[[], Any]) -> float:
             return best
 
 
-def jax_round(compiled: Callable[..., Any], args: Sequence[Any]) -> Round:
-    return lambda: one_round(lambda: jax.block_until_ready(compiled(*args)))
+def jax_round(compiled: Callable[..., Any], args: Sequence[Any], *, host: bool = False) -> Round:
+    """On a GPU, this is the device's time unless the `host`'s is asked for."""
+    clock = one_round if host or jax.default_backend() != "gpu" else device_time.of_jax
+    return lambda: clock(lambda: jax.block_until_ready(compiled(*args)))
 
 
 def best_times(contenders: Mapping[str, Round], rounds: int) -> dict[str, float]:

@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from bench import timing
+from bench import device_time, timing
 from bench.cases import all_cases
 from bench.inputs import noise
 
@@ -40,7 +40,7 @@ class TorchPeer:
         return self._worker.submit(_prepare, name, backward, self._device).result()
 
     def round(self) -> float:
-        seconds = self._worker.submit(_round).result()
+        seconds = self._worker.submit(_round, self._device).result()
         time.sleep(_SPIN_SECONDS)
         return seconds
 
@@ -51,6 +51,8 @@ class TorchPeer:
 def _prepare(name: str, backward: bool, device: str) -> list[np.ndarray] | None:
     global _call
     torch = importlib.import_module("torch")
+    if device == "cuda" and not torch.cuda.is_available():
+        return None
 
     def tensor(x: np.ndarray) -> Any:
         if x.dtype == jnp.bfloat16:
@@ -83,5 +85,7 @@ def _prepare(name: str, backward: bool, device: str) -> list[np.ndarray] | None:
         return None
 
 
-def _round() -> float:
+def _round(device: str) -> float:
+    if device == "cuda":
+        return device_time.of_torch(importlib.import_module("torch"), _call)
     return timing.one_round(_call)

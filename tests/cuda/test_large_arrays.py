@@ -19,13 +19,13 @@ COUNTS = np.array([[3, 0, 9, 4]], np.int32)
 # fmt: off
 PAST_INT32 = [
     ("vector copy", lambda n: calls.expand((n, 1, 32), (n, 4, 32), U8)),
-    ("tile copy", lambda n: calls.reverse((n, 43, 3), [1], U8)),
+    ("staged copy", lambda n: calls.reverse((n, 43, 3), [1], U8)),
     ("vector product", lambda n: calls.multiply((n, 128), (n, 1), BF16)),
-    ("tile product", lambda n: calls.multiply((n, 43, 3), (n, 43, 1), BF16)),
+    ("staged product", lambda n: calls.multiply((n, 43, 3), (n, 43, 1), BF16)),
     ("column sums", lambda n: calls.reduce((n, 1, 32), (n, 4, 32), BF16)),
     ("row sums", lambda n: calls.multiply_grad((n, 128), (n, 1), BF16)),
     ("row and column sums", lambda n: calls.multiply_grad((n, 16, 1), (n, 1, 64), BF16)),
-    ("tile sums", lambda n: calls.multiply_grad((n, 43, 3), (n, 43, 1), BF16)),
+    ("staged sums", lambda n: calls.multiply_grad((n, 43, 3), (n, 43, 1), BF16)),
     ("offsets + ragged copy", lambda n: calls.ragged_expand(COUNTS, n, 16, 48, U8)),
     ("offsets + segment sums", lambda n: calls.segment_sum(COUNTS, n, 16, 128, BF16)),
     ("paired rows", lambda n: calls.mirror((n, 8, 16), [1, 2], F32)),
@@ -39,9 +39,9 @@ PAST_INT32 = [
 ]
 # More than 2^31 vectors, where the vector kernels give way to the 64-bit ones.
 PAST_INT32_VECTORS = [
-    ("tile copy", lambda n: calls.expand((n, 1, 8), (n, 4, 8), C128)),
-    ("tile product", lambda n: calls.multiply((n, 32), (n, 1), C128)),
-    ("tile sums", lambda n: calls.multiply_grad((n, 32), (n, 1), C128)),
+    ("staged copy", lambda n: calls.expand((n, 1, 8), (n, 4, 8), C128)),
+    ("staged product", lambda n: calls.multiply((n, 32), (n, 1), C128)),
+    ("staged sums", lambda n: calls.multiply_grad((n, 32), (n, 1), C128)),
 ]
 # fmt: on
 

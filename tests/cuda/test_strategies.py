@@ -4,6 +4,7 @@
 
 import re
 
+import jax
 import numpy as np
 import pytest
 
@@ -26,28 +27,31 @@ def cube(size, *window, **options):
 KINDS = [
     ("tile of aligned rows", "vector copy", [F32], lambda t: calls.expand((1, 9, 1, 8), (5, 9, 7, 8), t)),
     ("large tile", "vector copy", [F32], lambda t: calls.expand((1, 1 << 14), (300, 1 << 14), t)),
+    ("large tile of odd rows", "staged copy", [F32], lambda t: calls.expand((1, 50001), (90, 50001), t)),
     ("flip of an outer axis", "vector copy", [F32], lambda t: calls.reverse((33, 5, 12), [0], t)),
-    ("flip of three channels", "tile copy", WORDS[:4], lambda t: calls.reverse((9, 700, 3), [1], t)),
-    ("flip of one long row", "tile copy", WORDS[:4], lambda t: calls.reverse((40001,), [0], t)),
-    ("repeat of the last axis", "tile copy", WORDS[:4], lambda t: calls.expand((9001, 1), (9001, 2), t)),
+    ("flip of three channels", "staged copy", WORDS[:4], lambda t: calls.reverse((9, 700, 3), [1], t)),
+    ("flip of one long row", "staged copy", WORDS[:4], lambda t: calls.reverse((40001,), [0], t)),
+    ("repeat of the last axis", "staged copy", WORDS[:4], lambda t: calls.expand((9001, 1), (9001, 2), t)),
     ("product by a row", "vector product", INEXACT, lambda t: calls.multiply((70, 40), (1, 40), t, (0, 1))),
     ("outer product", "vector product", INEXACT, lambda t: calls.multiply((70, 1), (1, 40), t, (1, 0))),
     ("large product by a row", "vector product", [F32], lambda t: calls.multiply((300, 1 << 14), (1, 1 << 14), t)),
-    ("product of three channels", "tile product", INEXACT[:-1], lambda t: calls.multiply((3001, 3), (3001, 1), t)),
-    ("complex by real", "tile product", [C64], lambda t: calls.multiply((70, 41), (1, 41), t, (1, 0), F32)),
+    ("product of three channels", "staged product", INEXACT[:-1], lambda t: calls.multiply((3001, 3), (3001, 1), t)),
+    ("complex by real", "staged product", [C64], lambda t: calls.multiply((70, 41), (1, 41), t, (1, 0), F32)),
     ("column sums, few rows", "column sums", REAL, lambda t: calls.reduce((9, 1, 64), (9, 4, 64), t)),
     ("column sums, few results", "column sums + parts", REAL, lambda t: calls.reduce((1, 24), (9000, 24), t)),
     ("row sums", "row sums", REAL, lambda t: calls.reduce((70, 1), (70, 264), t)),
     ("one long sum", "row sums + parts", REAL, lambda t: calls.reduce((1,), (90000,), t)),
-    ("sums of pairs", "tile sums", REAL, lambda t: calls.reduce((9001, 1), (9001, 2), t)),
-    ("sums of three channels", "tile sums + parts", REAL, lambda t: calls.reduce((1, 3), (9001, 3), t)),
+    ("sums of pairs", "staged sums", REAL, lambda t: calls.reduce((9001, 1), (9001, 2), t)),
+    ("sums of three channels", "staged sums + parts", REAL, lambda t: calls.reduce((1, 3), (9001, 3), t)),
     ("gradient of equal shapes", "vector products", INEXACT, lambda t: calls.multiply_grad((4000,), (4000,), t)),
     ("gradient of a row alone", "column sums + parts", INEXACT, lambda t: calls.multiply_grad((2100, 32), (1, 32), t, [1])),
     ("gradient of the array alone", "vector product", [F32], lambda t: calls.multiply_grad((70, 32), (1, 32), t, [0])),
     ("gradients by a column", "row sums", INEXACT, lambda t: calls.multiply_grad((70, 264), (70, 1), t)),
     ("gradients of an outer product", "row and column sums + parts", INEXACT, lambda t: calls.multiply_grad((301, 1), (1, 520), t)),
-    ("gradients of an odd outer product", "tile sums + tile sums + parts", [F32], lambda t: calls.multiply_grad((301, 1), (1, 131), t)),
-    ("gradients of three channels", "tile sums", INEXACT, lambda t: calls.multiply_grad((3001, 3), (3001, 1), t)),
+    ("gradients of an odd outer product", "staged sums + parts", INEXACT[:-1], lambda t: calls.multiply_grad((301, 1), (1, 131), t)),
+    ("gradients of pairwise products", "staged sums + parts", [F32], lambda t: calls.multiply_grad((41, 1, 37), (1, 299, 37), t)),
+    ("two sums without scratch", "column sums + column sums", [F32], lambda t: calls.multiply_grad((41, 1, 36), (1, 299, 36), t).with_scratch(0)),
+    ("gradients of three channels", "staged sums", INEXACT, lambda t: calls.multiply_grad((3001, 3), (3001, 1), t)),
     ("few counts", "offsets + ragged copy", WORDS, lambda t: calls.ragged_expand(FEW, 2, 190, 5, t)),
     ("many counts", "count totals + offsets + ragged copy", [F32], lambda t: calls.ragged_expand(MANY, 1, 9100, 1, t)),
     ("long ragged rows", "offsets + ragged copy", [F32], lambda t: calls.ragged_expand(FEW[:1, :4], 1, 15, 5001, t)),
@@ -75,7 +79,7 @@ KINDS = [
     ("more bins than elements", "growing tiles", [F32], lambda t: calls.pool(5, [Axis(7, bins=50)] * 2, 3, t)),
     ("windows that partition", "column sums", [F32], lambda t: calls.pool(2, cube(8, 2, 2), 64, t)),
     ("gradient of global pooling", "vector product", REAL, lambda t: calls.pool_grad(5, cube(12, bins=1), 1, t)),
-    ("gradient of odd global pooling", "tile product", REAL, lambda t: calls.pool_grad(5, cube(11, bins=1), 1, t)),
+    ("gradient of odd global pooling", "staged product", REAL, lambda t: calls.pool_grad(5, cube(11, bins=1), 1, t)),
     ("huge windows", "window sums + parts", REAL, lambda t: calls.pool(1, [Axis(30, 29), Axis(1501, bins=2)], 1, t)),
     ("gradient of huge windows", "window sums", [F32], lambda t: calls.pool_grad(2, [Axis(900, 700, 1, 350, 350)], 3, t, 0)),
 ]
@@ -89,6 +93,21 @@ KINDS = [
 def test_each_kind_of_shape(strategy, dtypes, make, order):
     for dtype in dtypes:
         assert calls.check(make(dtype), order=getattr(emulator.load().Order, order)) == strategy
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "make"), [pytest.param(dtypes, make, id=kind) for kind, _, dtypes, make in KINDS]
+)
+def test_each_kind_of_shape_on_the_device(x64, dtypes, make):
+    """The same calls through XLA. On a GPU, this runs every kernel on the hardware."""
+    for call in map(make, dtypes):
+        rng = np.random.default_rng(0)
+        operands = [calls.filled(spec, rng) for spec in call.operands]
+        scratch = [] if call.scratch is None else [((call.scratch,), np.uint8)]
+        types = [jax.ShapeDtypeStruct(*spec) for spec in call.results + scratch]
+        attributes = {name: np.array(value, np.int64) for name, value in call.attributes.items()}
+        results = jax.ffi.ffi_call(f"jaxgrad_{call.kernel}", types)(*operands, **attributes)
+        calls.compare(call, operands, jax.device_get(results[: len(call.results)]))
 
 
 def test_the_kinds_reach_every_kernel():

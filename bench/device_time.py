@@ -1,0 +1,60 @@
+"""Time on a GPU: how long a call's kernels and copies take, without the host's share."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+# The profiler's own start and stop take far longer than this many calls.
+CALLS = 5
+
+
+def busy_seconds(profile: Any, plane: str = "/device:GPU", line: str = "Stream") -> float:
+    """The total duration of a profile's events, on the planes and lines with these prefixes."""
+    durations = [
+        event.duration_ns
+        for device in profile.planes
+        if device.name.startswith(plane)
+        for stream in device.lines
+        if stream.name.startswith(line)
+        for event in stream.events
+    ]
+    if not durations:
+        raise SystemExit(
+            "JAX's profiler saw nothing run on the device. It needs CUPTI, which "
+            "`pip install 'jax[cuda13]'` brings, and no other profiler attached."
+        )
+    return sum(durations) * 1e-9
+
+
+def jax_profile(call: Callable[[], Any], host_level: int = 0) -> Any:
+    """A profile of CALLS calls, after one that loads the kernels."""
+    call()
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level, options.host_tracer_level = 0, host_level
+    options.enable_hlo_proto = False
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for _ in range(CALLS):
+                call()
+        [path] = Path(folder).rglob("*.xplane.pb")
+        return jax.profiler.ProfileData.from_file(str(path))
+
+
+def of_jax(call: Callable[[], Any]) -> float:
+    return busy_seconds(jax_profile(call)) / CALLS
+
+
+def of_torch(torch: Any, call: Callable[[], Any], device: str = "CUDA") -> float:
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, device)]) as p:
+        for _ in range(CALLS):
+            call()
+    wanted = getattr(torch.autograd.DeviceType, device)
+    spans = [event.time_range.elapsed_us() for event in p.events() if event.device_type == wanted]
+    if not spans:
+        raise SystemExit(
+            "PyTorch's profiler saw nothing run on the device. Leave it out with --against."
+        )
+    return sum(spans) * 1e-6 / CALLS
