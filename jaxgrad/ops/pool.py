@@ -1,11 +1,13 @@
 """Average pooling, with the arguments of PyTorch and of flax. The primitives are in pooling.py."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxgrad import _arguments
@@ -255,7 +257,8 @@ def _read_padding(padding: Any, rank: int, function: str) -> _Pads:
             )
         return padding.upper()
     entries = padding if _arguments.is_sequence(padding) else (padding,)
-    pads = tuple([_arguments.integers(entry, function, "padding", 0) for entry in entries])
+    least = None if function == "avg_pool" else 0
+    pads = tuple([_arguments.integers(entry, function, "padding", least) for entry in entries])
     if len(pads) not in (1, rank) or any(len(pad) not in (1, 2) for pad in pads):
         raise ValueError(
             f"{function}: padding must have an integer or a (low, high) pair for each of "
@@ -364,6 +367,17 @@ def _sliding_windows(request: _Sliding, axis: int, size: int) -> Windows:
     return Windows(size, jax.core.max_dim(count, 0), window, stride, low, high)
 
 
+def _cropped(x: jax.Array, first: int, request: _Sliding) -> tuple[jax.Array, _Sliding]:
+    """Applies flax's negative padding, which cuts elements off, and leaves the rest to do."""
+    pads = request.pads
+    if isinstance(pads, str) or not any(is_static(n) and n < 0 for pad in pads for n in pad):
+        return x, request
+    for axis, pad in enumerate(pads, first):
+        x = lax.slice_in_dim(x, -min(pad[0], 0), x.shape[axis] + min(pad[-1], 0), axis=axis)
+    rest = tuple(tuple(max(n, 0) for n in pad) for pad in pads)
+    return x, dataclasses.replace(request, pads=rest)
+
+
 def _pool(x: jax.Array, spec: Pooling, choice: Choice, function: str, argument: str) -> jax.Array:
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         if not (jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == jnp.bool_):
@@ -379,6 +393,7 @@ def _pool(x: jax.Array, spec: Pooling, choice: Choice, function: str, argument: 
 def _sliding_pool(x: jax.Array, request: _Sliding, choice: Choice) -> jax.Array:
     rank = len(request.sizes)
     first = _first_axis(x, rank, request.channels_last, request.function)
+    x, request = _cropped(x, first, request)
     windows = tuple(_sliding_windows(request, axis, x.shape[first + axis]) for axis in range(rank))
     spec = Pooling(first, windows, request.count_padding, request.divisor)
     return _pool(x, spec, choice, request.function, "padding")

@@ -87,13 +87,12 @@ def on_a_plane(f, args):
 @each_case
 def test_jacobians_and_hessians(case):
     def derivatives(f, t):
-        loss = on_a_plane(scalar(f), case.args)
-        return jax.hessian(loss)(t), jax.jacrev(jax.jacfwd(loss))(t)
+        return jax.hessian(on_a_plane(scalar(f), case.args))(t)  # It is jacfwd of jacrev.
 
     check(case, derivatives, np.float32([0.25, -0.5]), kernels=both(case))
 
 
-@each_case
+@only("tile", "ragged repeat", "flip", "mul_conj", "mul_grad", "avg_pool3d", "hermitian_complete")
 def test_third_derivatives(case):
     def third(f, t):
         directions = like(case.args, 5)

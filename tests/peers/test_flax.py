@@ -1,0 +1,98 @@
+"""Random calls of `avg_pool` against `flax.linen.avg_pool` in float64: values and gradients."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgrad
+from tests.harness import noise
+
+linen = pytest.importorskip("flax.linen")
+
+pytestmark = pytest.mark.usefixtures("x64", "quick_compiles")
+
+
+def random_call(rng, rank):
+    """The shape of an input, and the other arguments."""
+
+    def draw(low, high, count=rank):
+        return tuple(rng.integers(low, np.add(high, 1), count).tolist())
+
+    window = (*draw(1, 3, rank - 1), *draw(2, 4, 1))
+    strides = draw(1, 3) if rng.random() < 0.7 else None
+    count_include_pad = bool(rng.integers(2))
+    # A window of nothing but padding has a mean only if padding counts.
+    most = np.array(window) + (1 if count_include_pad else -1)
+    pairs = tuple(zip(draw(0, most), draw(0, most), strict=True))
+    padding = ["VALID", "SAME", "SAME_LOWER", pairs, pairs][rng.integers(5)]
+    shape = (*draw(1, 2, rng.integers(3)), *draw(window, 6), *draw(1, 3, 1))
+    return shape, (window, strides, padding, count_include_pad)
+
+
+def flaxs_avg_pool(x, window, *args):
+    """flax takes pairs for padding only with at most one batch axis."""
+    batch, example = x.shape[: -len(window) - 1], x.shape[-len(window) - 1 :]
+    y = linen.avg_pool(x.reshape(-1, *example), window, *args)
+    return y.reshape(*batch, *y.shape[1:])
+
+
+@functools.cache
+def flaxs_results(arguments, shapes):
+    return jax.jit(functools.partial(results, flaxs_avg_pool, arguments))(inputs(shapes))
+
+
+def inputs(shapes):
+    return [noise(shape, np.float64) for shape in shapes]
+
+
+def results(avg_pool, arguments, xs):
+    def one(x, args):
+        y, pullback = jax.vjp(lambda x: avg_pool(x, *args), x)
+        return y, *pullback(noise(y.shape, y.dtype, 1))
+
+    return list(map(one, xs, arguments))
+
+
+def check(run, shapes, arguments, calls):
+    wanted = flaxs_results(arguments, shapes)
+    f = functools.partial(results, jaxgrad.avg_pool, arguments)
+    for everything in run(f, inputs(shapes), calls=calls):
+        for args, ours, theirs in zip(arguments, everything, wanted, strict=True):
+            for got, want in zip(ours, theirs, strict=True):
+                np.testing.assert_allclose(got, want, 0, 1e-12, err_msg=str(args), strict=True)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.stress if seed else ()) for seed in range(10)]
+)
+def test_random_calls(run, rank, seed):
+    rng = np.random.default_rng([seed, rank])
+    shapes, arguments = zip(*(random_call(rng, rank) for _ in range(6)), strict=True)
+    check(run, shapes, arguments, ["pool", "pool_grad"] * 6)
+
+
+def test_negative_padding_crops(run):
+    arguments = ((2, 3), (1, 2), ((-1, 1), (2, -2)), True), ((3, 2), None, ((1, -2), (0, 0)), False)
+    check(run, ((2, 6, 7, 3), (6, 7, 3)), arguments, ["pool", "pool_grad"] * 2)
+
+
+def test_a_window_that_does_not_fit_gives_an_empty_result():
+    x = jnp.ones((2, 3, 4))
+    assert jaxgrad.avg_pool(x, (5,)).shape == linen.avg_pool(x, (5,)).shape == (2, 0, 4)
+
+
+def test_a_window_with_nothing_to_count_is_nan(run):
+    x, args = noise((3, 2), np.float64), ((2,), (1,), [(2, 0)], False)
+    for y in run(lambda x: jaxgrad.avg_pool(x, *args), x, calls=["pool"]):
+        assert np.isnan(y[0]).all()
+        np.testing.assert_allclose(y, linen.avg_pool(x, *args), 0, 1e-12)
+
+
+def test_four_window_axes():
+    x, args = noise((3, 4, 3, 4, 2), np.float64), ((2, 3, 2, 2), (1, 2, 1, 2), "SAME", False)
+    got = jax.jit(lambda x: jaxgrad.avg_pool(x, *args, implementation="auto"))(x)
+    np.testing.assert_allclose(got, jax.jit(lambda x: linen.avg_pool(x, *args))(x), 0, 1e-12)
