@@ -1,0 +1,335 @@
+// Random calls of each kernel, with the results that they should give, worked out naively.
+#pragma once
+
+#include <algorithm>
+#include <string>
+
+#include "tests/native/tensor.h"
+
+namespace jaxgrad::fuzz {
+
+struct Trial {
+  std::string kernel;
+  std::vector<Tensor> operands, results;
+  std::vector<Shape> attributes;
+  bool has_scratch = false;
+  // For a kernel that only moves: the operand's element for each of the result's. Otherwise,
+  // values.
+  std::vector<int64_t> sources;
+  std::vector<std::vector<Number>> values;
+  double slack = 0;  // For terms that are rounded before they are added, in units of epsilon.
+};
+
+class Trials {
+ public:
+  explicit Trials(uint64_t seed) : random_(seed) {
+    // Most are small. One in 64 is large enough for threads, boxes and tiles.
+    budget_ = below(64) == 0 ? 400000 : below(8) == 0 ? 20000 : 1500;
+  }
+
+  Trial make(int kind) {
+    switch (kind % 11) {
+      case 0:
+        return expand(false);
+      case 1:
+        return expand(true);
+      case 2:
+        return reverse();
+      case 3:
+        return multiply();
+      case 4:
+        return multiply_grad();
+      case 5:
+        return ragged(false);
+      case 6:
+        return ragged(true);
+      case 7:
+        return hermitian(false);
+      case 8:
+        return hermitian(true);
+      case 9:
+        return pool(false);
+      default:
+        return pool(true);
+    }
+  }
+
+  int64_t below(int64_t n) { return static_cast<int64_t>(random_() % n); }
+
+ private:
+  Type inexact() {
+    constexpr Type kTypes[] = {{DType::kF16, 2}, {DType::kBF16, 2}, {DType::kF32, 4},
+                               {DType::kF64, 8}, {DType::kC64, 8},  {DType::kC128, 16}};
+    return kTypes[below(6)];
+  }
+  Type movable() { return {DType::kOther, 1 << below(5)}; }
+
+  // Axes are tiny, about a vector, or as long as the budget allows.
+  Shape shape(int64_t rank) {
+    Shape sizes;
+    for (int64_t room = budget_; static_cast<int64_t>(sizes.size()) < rank; room /= sizes.back()) {
+      const int64_t kind = static_cast<int64_t>(sizes.size()) + 1 == rank ? 3 : below(4);
+      sizes.push_back(1 + below(std::min(room, kind < 2 ? 4 : kind == 2 ? 70 : room)));
+    }
+    std::shuffle(sizes.begin(), sizes.end(), random_);
+    return sizes;
+  }
+
+  Shape broadcastable(Shape sizes) {
+    for (int64_t& size : sizes) size = below(2) ? size : 1;
+    return sizes;
+  }
+
+  Tensor input(Type type, const Shape& sizes) { return Tensor(type, sizes).filled(random_); }
+
+  // For each element of `full`, the flat index in `other` whose coordinates are `map(axis, i)`.
+  template <typename Map>
+  static std::vector<int64_t> indices(const Shape& full, const Shape& other, Map map) {
+    std::vector<int64_t> flat{0};
+    for (size_t axis = 0; axis < full.size(); ++axis) {
+      std::vector<int64_t> longer;
+      for (int64_t outer : flat) {
+        for (int64_t i = 0; i < full[axis]; ++i)
+          longer.push_back(outer * other[axis] + map(axis, i));
+      }
+      flat = std::move(longer);
+    }
+    return flat;
+  }
+  static std::vector<int64_t> broadcast(const Shape& full, const Shape& small) {
+    return indices(full, small, [&](size_t axis, int64_t i) { return small[axis] == 1 ? 0 : i; });
+  }
+
+  // A kernel that gives result[i] = operand[sources[i]], or with `sums` its transpose.
+  Trial gather(std::string kernel, Type type, const Shape& small, const Shape& full,
+               std::vector<int64_t> sources, bool sums) {
+    Trial trial;
+    trial.kernel = std::move(kernel);
+    trial.operands.push_back(input(type, sums ? full : small));
+    trial.results.emplace_back(type, sums ? small : full);
+    if (!sums) {
+      trial.sources = std::move(sources);
+      return trial;
+    }
+    auto& values = trial.values.emplace_back(size_of(small));
+    for (size_t i = 0; i < sources.size(); ++i) values[sources[i]] += trial.operands[0][i];
+    return trial;
+  }
+
+  Trial expand(bool sums) {
+    const Shape full = shape(below(7)), small = broadcastable(full);
+    Trial trial = gather(sums ? "reduce_v1" : "expand_v1", sums ? inexact() : movable(), small,
+                         full, broadcast(full, small), sums);
+    trial.has_scratch = sums;
+    return trial;
+  }
+
+  Trial reverse() {
+    const Shape sizes = shape(below(7));
+    Shape axes;
+    for (size_t axis = 0; axis < sizes.size(); ++axis) {
+      if (below(2)) axes.push_back(axis);
+    }
+    const auto flipped = [&](size_t axis, int64_t i) {
+      return std::ranges::count(axes, axis) ? sizes[axis] - 1 - i : i;
+    };
+    Trial trial =
+        gather("reverse_v1", movable(), sizes, sizes, indices(sizes, sizes, flipped), false);
+    trial.attributes = {axes};
+    return trial;
+  }
+
+  static Number conjugated(Number z, int64_t wanted) { return wanted ? std::conj(z) : z; }
+
+  Trial multiply() {
+    const Type type = inexact();
+    const Shape full = shape(below(6)), flags{below(2), below(2)};
+    const int64_t real = below(4);
+    Trial trial;
+    trial.kernel = "multiply_v1";
+    trial.attributes = {flags};
+    for (int k = 0; k < 2; ++k)
+      trial.operands.push_back(
+          input(real == k ? type.real() : type, below(3) ? broadcastable(full) : full));
+    trial.results.emplace_back(type, full);
+    const Tensor &x = trial.operands[0], &y = trial.operands[1];
+    const auto in_x = broadcast(full, x.shape), in_y = broadcast(full, y.shape);
+    auto& values = trial.values.emplace_back();
+    for (size_t i = 0; i < in_x.size(); ++i)
+      values.push_back(conjugated(x[in_x[i]], flags[0]) * conjugated(y[in_y[i]], flags[1]));
+    return trial;
+  }
+
+  Trial multiply_grad() {
+    const Type type = inexact();
+    const Shape full = shape(below(6));
+    const bool mixed = below(3) == 0;
+    Trial trial;
+    trial.kernel = "multiply_grad_v1";
+    trial.has_scratch = true;
+    trial.attributes.resize(2);
+    trial.operands.push_back(input(type, full));
+    for (int64_t term = 0, terms = 1 + below(2); term < terms; ++term) {
+      const bool real_factor = mixed && below(2);
+      trial.operands.push_back(
+          input(real_factor ? type.real() : type, below(3) ? broadcastable(full) : full));
+      const Tensor &dout = trial.operands[0], &factor = trial.operands.back();
+      const Tensor& result = trial.results.emplace_back(mixed && !real_factor ? type.real() : type,
+                                                        below(3) ? broadcastable(full) : full);
+      for (Shape& flags : trial.attributes) flags.push_back(below(2));
+      const auto in_factor = broadcast(full, factor.shape),
+                 in_result = broadcast(full, result.shape);
+      auto& values = trial.values.emplace_back(result.size());
+      for (size_t i = 0; i < in_factor.size(); ++i) {
+        const Number product = conjugated(dout[i], trial.attributes[0][term]) *
+                               conjugated(factor[in_factor[i]], trial.attributes[1][term]);
+        values[in_result[i]] += is_complex(result.type.dtype) ? product : product.real();
+      }
+    }
+    return trial;
+  }
+
+  Trial ragged(bool sums) {
+    const Shape full = shape(4);  // Batch, outer, rows, inner.
+    const int64_t rows = full[2], segments = 1 + below(below(2) ? 2 * rows : rows / 16 + 3);
+    const bool wide = below(2), hostile = below(4) == 0;
+    Tensor counts({wide ? DType::kS64 : DType::kS32, wide ? 8 : 4}, {full[0], segments});
+    std::vector<int64_t> sources;
+    for (int64_t b = 0; b < full[0]; ++b) {
+      Shape segment_of;
+      for (int64_t s = 0; s < segments; ++s) {
+        int64_t count = below(20) == 0 ? below(rows + 1) / 2 : below(2 * rows / segments + 2);
+        if (hostile && below(8) == 0) count = static_cast<int64_t>(random_()) >> (wide ? 0 : 32);
+        wide ? counts.set<int64_t>(b * segments + s, count)
+             : counts.set<int32_t>(b * segments + s, count);
+        while (count-- > 0 && std::ssize(segment_of) < rows) segment_of.push_back(s);
+      }
+      segment_of.resize(rows, segments - 1);
+      for (int64_t slab = b * full[1]; slab < (b + 1) * full[1]; ++slab) {
+        for (int64_t i = 0; i < rows * full[3]; ++i)
+          sources.push_back((slab * segments + segment_of[i / full[3]]) * full[3] + i % full[3]);
+      }
+    }
+    Trial trial = gather(sums ? "segment_sum_v1" : "ragged_expand_v1", sums ? inexact() : movable(),
+                         {full[0], full[1], segments, full[3]}, full, std::move(sources), sums);
+    trial.operands.push_back(std::move(counts));
+    trial.attributes = {{2}};
+    trial.has_scratch = true;
+    return trial;
+  }
+
+  Trial hermitian(bool sums) {
+    const Shape full = shape(1 + below(5));
+    Shape axes;
+    for (size_t axis = 0; axis < full.size(); ++axis) axes.push_back(axis);
+    std::shuffle(axes.begin(), axes.end(), random_);
+    axes.resize(1 + below(axes.size()));
+    if (below(2)) std::ranges::sort(axes);
+    const size_t last = axes.back();
+    Shape half = full;
+    half[last] = full[last] / 2 + 1;
+
+    const auto own = indices(full, half, [](size_t, int64_t i) { return i; });
+    const auto partner = indices(full, half, [&](size_t axis, int64_t i) {
+      return std::ranges::count(axes, axis) ? (full[axis] - i) % full[axis] : i;
+    });
+    const auto mirrored = indices(full, Shape(full.size(), 1), [&](size_t axis, int64_t i) {
+      return axis == last && i >= half[last];
+    });
+    std::vector<int64_t> sources;
+    for (size_t i = 0; i < own.size(); ++i) sources.push_back(mirrored[i] ? partner[i] : own[i]);
+
+    const bool moved = !sums && below(3) == 0;
+    const int64_t conjugate = below(2);
+    Trial trial = gather(sums ? "fold_v1" : "mirror_v1", moved ? movable() : inexact(), half, full,
+                         sources, sums);
+    trial.attributes = {axes, {conjugate}};
+    if (moved) return trial;
+    trial.sources.clear();
+    trial.values = {std::vector<Number>(trial.results[0].size())};
+    for (int64_t i = 0; i < std::ssize(sources); ++i) {
+      trial.values[0][sums ? sources[i] : i] +=
+          conjugated(trial.operands[0][sums ? i : sources[i]], conjugate && mirrored[i]);
+    }
+    return trial;
+  }
+
+  Trial pool(bool transposed) {
+    const int64_t pooled = 1 + below(3), count_padding = below(2),
+                  divisor = below(4) ? 0 : 1 + below(9);
+    Shape map = shape(pooled + 2);
+    if (below(2)) std::swap(map.back(), *std::ranges::min_element(map));
+    Shape means = map;
+    Trial trial;
+    trial.kernel = transposed ? "pool_grad_v1" : "pool_v1";
+    trial.has_scratch = !transposed;
+    trial.attributes = {{1}, {}, {}, {}, {}, {count_padding}, {divisor}};
+
+    struct Window {
+      int64_t begin, end, divisor;
+    };
+    std::vector<std::vector<Window>> windows(pooled);
+    for (int64_t axis = 0; axis < pooled; ++axis) {
+      const int64_t n = map[1 + axis], kind = below(8);
+      int64_t window = 0, stride = 1, low = 0, high = 0;
+      if (kind == 0) {
+        const int64_t m = 1 + below(below(2) ? n + n / 2 + 1 : 8);
+        for (int64_t o = 0; o < m; ++o) {
+          const int64_t begin = o * n / m, end = ceil_div((o + 1) * n, m);
+          windows[axis].push_back({begin, end, end - begin});
+        }
+      } else {
+        window = kind == 1 ? 1 : kind == 2 ? n : 1 + below(kind == 3 ? n + 2 : 5);
+        stride = kind == 1 ? 1 : std::max(below(3) ? 1 + below(3) : window + below(2), window / 8);
+        if (kind > 2 && below(2)) low = below(window), high = below(window);
+        if (low + n + high < window) window = n, low = high = 0;
+        const int64_t room = low + n + high - window, last = below(3) ? room : room + stride - 1;
+        for (int64_t start = -low; start + low <= last && start < n; start += stride) {
+          const int64_t begin = std::max<int64_t>(start, 0), end = std::min(start + window, n);
+          windows[axis].push_back(
+              {begin, end,
+               count_padding ? std::min(start + window, n + high) - start : end - begin});
+        }
+      }
+      means[1 + axis] = std::ssize(windows[axis]);
+      for (int k = 0; int64_t value : {window, stride, low, high})
+        trial.attributes[++k].push_back(value);
+    }
+
+    const Type type = inexact();
+    const Tensor& operand = trial.operands.emplace_back(input(type, transposed ? means : map));
+    trial.results.emplace_back(type, transposed ? map : means);
+    std::vector<Number> values;
+    for (int64_t i = 0; i < operand.size(); ++i)
+      values.push_back(operand[i] / static_cast<double>(divisor ? divisor : 1));
+    Shape sizes = operand.shape;
+    trial.slack = 16;
+    for (int64_t axis = 1; axis <= pooled; ++axis) {
+      const int64_t inner = size_of({sizes.begin() + axis + 1, sizes.end()}),
+                    outer = size_of({sizes.begin(), sizes.begin() + axis});
+      sizes[axis] = trial.results[0].shape[axis];
+      std::vector<Number> next(size_of(sizes));
+      for (int64_t slab = 0; slab < outer; ++slab) {
+        for (int64_t o = 0; const Window& w : windows[axis - 1]) {
+          for (int64_t i = w.begin * inner; i < w.end * inner; ++i) {
+            const int64_t in_map = slab * map[axis] * inner + i,
+                          in_means = (slab * means[axis] + o) * inner + i % inner;
+            next[transposed ? in_map : in_means] += values[transposed ? in_means : in_map] /
+                                                    static_cast<double>(divisor ? 1 : w.divisor);
+          }
+          ++o;
+        }
+      }
+      // An element's terms come to at most 4 times this, in absolute value.
+      if (transposed) trial.slack *= std::min<int64_t>(means[axis], 8 + means[axis] / map[axis]);
+      values = std::move(next);
+    }
+    trial.values = {std::move(values)};
+    return trial;
+  }
+
+  Random random_;
+  int64_t budget_;
+};
+
+}  // namespace jaxgrad::fuzz
