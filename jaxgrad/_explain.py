@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 
 from jaxgrad import _arguments, _backends, _lowering, _measure, _sharding, _tracing
@@ -48,14 +49,15 @@ def explain(f: Callable[..., Any], /, *args: Any, measure: bool = False, **kwarg
         traced.lower()
 
     rows, timed = [], functools.cache(_measure.seconds_and_limit)
-    for eqn, traceback in _own_equations(_tracing.without_dead_code(traced.jaxpr.jaxpr)):
+    jaxpr = _tracing.without_dead_code(traced.jaxpr.jaxpr)
+    for eqn, sources in _own_equations(jaxpr, (source_info_util.current(),)):
         rules, spec = RULES[eqn.primitive], eqn.params["spec"]
         key = (rules.name, spec, eqn.params["implementation"], *(x.aval for x in eqn.invars))
         if key not in record:  # It is in a branch for another platform.
             continue
         site, route = record[key]
         operands, results = _on_one_device(eqn)
-        row = _row(eqn.primitive, operands, results, site, route, _source_line(traceback))
+        row = _row(eqn.primitive, operands, results, site, route, _source_line(sources))
         if measure and all(x.size for x in operands + results):
             seconds, limit = timed(
                 eqn.primitive, spec, row.implementation, operands, results, site.platform
@@ -65,21 +67,24 @@ def explain(f: Callable[..., Any], /, *args: Any, measure: bool = False, **kwarg
     return Report(rows)
 
 
-def _own_equations(jaxpr: Jaxpr, caller: Any = None) -> Iterator[tuple[JaxprEqn, Any]]:
-    """Our equations at any depth, each with its traceback, or that of a `caller` to blame."""
+def _own_equations(
+    jaxpr: Jaxpr, callers: tuple[Any, ...], in_library: bool = False
+) -> Iterator[tuple[JaxprEqn, tuple[Any, ...]]]:
+    """Our equations at any depth, each with the sources that lead to it, innermost first."""
     for eqn in jaxpr.eqns:
-        traceback = caller or eqn.source_info.traceback
+        sources = callers if in_library else (eqn.source_info, *callers)
         if eqn.primitive in RULES:
-            yield eqn, traceback
+            yield eqn, sources
         elif eqn.primitive in COMPOSITES:
             with eqn.ctx.manager:
                 expand = functools.partial(COMPOSITES[eqn.primitive], **eqn.params)
                 body = jax.make_jaxpr(expand)(*(x.aval for x in eqn.invars))
-            yield from _own_equations(body.jaxpr, traceback)
+            yield from _own_equations(body.jaxpr, sources, True)
         else:
-            blamed = traceback if _tracing.calls_library_op(eqn) else caller
             for inner in jaxprs_in_params(eqn.params):
-                yield from _own_equations(inner, blamed)
+                yield from _own_equations(
+                    inner, sources, in_library or _tracing.calls_library_op(eqn)
+                )
 
 
 def _on_one_device(eqn: JaxprEqn) -> list[tuple[jax.ShapeDtypeStruct, ...]]:
@@ -110,10 +115,10 @@ def _row(
     )
 
 
-def _source_line(traceback: Any) -> str:
+def _source_line(sources: tuple[Any, ...]) -> str:
     """The innermost line of the user's own, or else that of a library such as flax."""
     installed = tuple(map(sysconfig.get_path, ("purelib", "platlib", "stdlib")))
-    frames = traceback.frames if traceback else ()
+    frames = (frame for source in sources if source.traceback for frame in source.traceback.frames)
     lines = [(f.file_name, f.line_num) for f in frames if not _tracing.is_own_file(f.file_name)]
     lines.sort(key=lambda line: line[0].startswith(installed))
     return "{}:{}".format(*lines[0]) if lines else "unknown"

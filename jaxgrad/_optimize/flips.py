@@ -2,7 +2,7 @@
 
 from jax.extend.core import JaxprEqn
 
-from jaxgrad._optimize.graph import Graph, Op, View, is_backward
+from jaxgrad._optimize.graph import Graph, Op, View
 from jaxgrad.ops.flip import Reversal, flip_grad_p, flip_p
 
 FLIPS = (flip_p, flip_grad_p)
@@ -14,7 +14,7 @@ def flip(graph: Graph, eqn: JaxprEqn) -> Op | None:
         return None
     x = graph.view(eqn.invars[0])
     axes = tuple(sorted(int(axis) for axis in eqn.params["dimensions"] if x.shape[axis] != 1))
-    primitive = flip_grad_p if is_backward(eqn) else flip_p
+    primitive = flip_grad_p if graph.is_backward(eqn) else flip_p
     return Op(primitive, Reversal(axes), (x,), (View.of(eqn.outvars[0]),)) if axes else None
 
 

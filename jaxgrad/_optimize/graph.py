@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax.core import Atom
+from jax.dtypes import float0
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from jaxgrad import _sharding
@@ -14,7 +15,9 @@ from jaxgrad import _sharding
 Shape = tuple[int, ...]
 
 # Ops that leave a uniform array uniform.
-_SPREADS = frozenset({"broadcast_in_dim", "convert_element_type", "pvary", "reshape", "squeeze"})
+_SPREADS = frozenset(
+    {"broadcast_in_dim", "convert_element_type", "pvary", "reshape", "reshard", "squeeze"}
+)
 
 
 class View(NamedTuple):
@@ -45,13 +48,12 @@ class Op:
     parts: tuple["Op", ...] = ()
 
 
+def long_axes(shape: Sequence[int]) -> list[int]:
+    return [axis for axis, n in enumerate(shape) if n != 1]
+
+
 def without_units(shape: Sequence[int]) -> list[int]:
     return [n for n in shape if n != 1]
-
-
-def is_backward(eqn: JaxprEqn) -> bool:
-    """Whether transposition made this equation. No value may depend on the answer."""
-    return "transpose(" in str(eqn.source_info.name_stack)
 
 
 def only_changes_unit_axes(eqn: JaxprEqn) -> bool:
@@ -59,12 +61,12 @@ def only_changes_unit_axes(eqn: JaxprEqn) -> bool:
     if name not in ("broadcast_in_dim", "reduce_sum", "reshape", "squeeze") or reorders(eqn):
         return False
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
-    return _long_axes(before) == _long_axes(after) and not _sharding.has_pending_reduction(after)
+    return _layout(before) == _layout(after) and not _sharding.has_pending_reduction(after)
 
 
-def _long_axes(aval: Any) -> list[tuple[int, Any]]:
-    axes = zip(aval.shape, _sharding.partitions(aval), strict=True)
-    return [axis for axis in axes if axis[0] != 1]
+def _layout(aval: Any) -> list[tuple[int, Any]]:
+    partitions = _sharding.partitions(aval)
+    return [(aval.shape[axis], partitions[axis]) for axis in long_axes(aval.shape)]
 
 
 def reorders(eqn: JaxprEqn) -> bool:
@@ -82,12 +84,11 @@ class Graph:
     turned down leaves the program as it was.
     """
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self.jaxpr = jaxpr
+    def __init__(self, jaxpr: Jaxpr, backward: bool = False) -> None:
+        self.jaxpr, self._backward = jaxpr, backward
         self.eqns: list[JaxprEqn] = jaxpr.eqns
         self.ops: dict[Var, Op] = {}
         self.positions = {var: i for i, eqn in enumerate(self.eqns) for var in eqn.outvars}
-        self.readers = {x: eqn for eqn in self.eqns for x in eqn.invars if isinstance(x, Var)}
         reads = (*(x for eqn in self.eqns for x in eqn.invars), *jaxpr.outvars)
         self.uses = Counter(x for x in reads if isinstance(x, Var))
         self._views: dict[Var, View] = {}
@@ -114,13 +115,17 @@ class Graph:
         return known or (atom, (atom.aval.dtype,))
 
     def constant(self, atom: Any) -> Any:
-        """The number in every element of `atom`, or None if there is no such constant."""
+        """The real number in every element of `atom`, or None if there is no such constant."""
         origin, dtypes = self.origin(atom)
-        if not isinstance(origin, Literal) or np.ndim(origin.val):
+        if not isinstance(origin, Literal) or np.ndim(origin.val) or origin.aval.dtype == float0:
             return None
         value = np.asarray(origin.val).item()
-        exact = isinstance(value, int | float) and all(_holds(dtype, value) for dtype in dtypes)
-        return value if exact else None
+        exact = value.imag == 0 and all(_holds(dtype, value.real) for dtype in dtypes)
+        return value.real if exact else None
+
+    def is_backward(self, eqn: JaxprEqn) -> bool:
+        """Whether transposition made this equation, or one around it. No value depends on this."""
+        return self._backward or "transpose(" in str(eqn.source_info.name_stack)
 
     def position(self, atom: Atom) -> int:
         """The index of the equation that defines `atom`, or -1."""
@@ -144,8 +149,12 @@ class Graph:
 
     def op_at(self, eqn: JaxprEqn, *primitives: Primitive) -> Op | None:
         """The op that an earlier rule offered for this equation."""
-        op = self.ops.get(eqn.outvars[0])
+        op = self.ops.get(eqn.outvars[0]) if eqn.outvars else None
         return op if op and op.primitive in primitives else None
+
+    def equation_of(self, op: Op) -> JaxprEqn:
+        """The equation whose place `op` would take."""
+        return self.eqns[self.positions[op.results[0].atom]]
 
     def offer(self, op: Op) -> None:
         for result in op.results:

@@ -8,20 +8,26 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
 from jaxgrad._config import Choice
+from jaxgrad._optimize.expansions import EXPANSIONS, REDUCTIONS
 from jaxgrad._optimize.flips import FLIPS
 from jaxgrad._optimize.graph import Graph, Op, View, only_changes_unit_axes, reorders
 from jaxgrad._optimize.pools import POOLS
 from jaxgrad._primitive import RULES
+from jaxgrad.ops.product import multiply_grad_p, multiply_p
 from jaxgrad.ops.ragged import ragged_repeat_grad_p, ragged_repeat_p
 
 # An array this many times smaller than an op's largest costs little to write to memory.
 _MINOR = 4
 
+# XLA:CPU hands a real sum of this many terms to a library, which reads them from memory.
+_LARGE_SUM = 2**16
+
 # XLA's own versions of these are so much slower that no fusion makes up for it.
-_ALWAYS = (*POOLS, ragged_repeat_p, ragged_repeat_grad_p)
+_SLOW_IN_XLA = (*POOLS, ragged_repeat_p, ragged_repeat_grad_p)
 
 # Primitives that read their operands from memory and write their results to it.
 _UNFUSED = frozenset(
@@ -49,7 +55,7 @@ class Placement:
     """`boundary` is None for a program or a loop's body, whose inputs and outputs are in memory."""
 
     def __init__(self, graph: Graph, boundary: Boundary | None, default: Choice) -> None:
-        self._default = default
+        self._graph, self._default = graph, default
         jaxpr = graph.jaxpr
         inputs, outputs, updating = jaxpr.invars, jaxpr.outvars, []
         if boundary:
@@ -71,7 +77,10 @@ class Placement:
             return "kernel"
         if self._default == "xla":
             return "xla" if op.primitive in POOLS else None
-        return "alone" if op.primitive in _ALWAYS or self._is_in_memory(op) else None
+        if _always_pays(self._graph, op) or self._is_in_memory(op):
+            return "alone"
+        # "auto" leaves these to XLA too, but a `jax.grad` around `optimize` then gets the kernel.
+        return "auto" if _transposes_to_sum(op) else None
 
     def boundary(self, eqn: JaxprEqn) -> Boundary | None:
         """The boundary of the jaxprs inside this equation."""
@@ -93,6 +102,29 @@ class Placement:
 
     def _buffer(self, var: Var) -> Var:
         return self._buffers.get(var, var)
+
+
+def _always_pays(graph: Graph, op: Op) -> bool:
+    """Whether the kernel wins even where its arrays must be written to memory for it."""
+    if op.primitive in _SLOW_IN_XLA:
+        return True
+    sums = op.primitive in REDUCTIONS or (
+        op.primitive is multiply_grad_p and all(any(term.summed) for term in op.spec.terms)
+    )
+    # The gradient of a sum in the forward pass is a broadcast, which XLA would fuse away.
+    return sums and _is_large_and_real(op) and graph.is_backward(graph.equation_of(op))
+
+
+def _transposes_to_sum(op: Op) -> bool:
+    if op.primitive is not multiply_p and op.primitive not in EXPANSIONS:
+        return False
+    spread = (x.atom for x in op.operands if _size(x) < _size(op.results[0]))
+    return _is_large_and_real(op) and any(isinstance(atom, Var) for atom in spread)
+
+
+def _is_large_and_real(op: Op) -> bool:
+    largest = max(map(_size, op.operands + op.results))
+    return largest >= _LARGE_SUM and jnp.issubdtype(op.operands[0].atom.aval.dtype, jnp.floating)
 
 
 def _size(view: View) -> int:
@@ -123,16 +155,16 @@ def _stored_by(graph: Graph, eqn: JaxprEqn) -> list[Any]:
     is_kernel = eqn.primitive in RULES and eqn.params["implementation"] == "kernel"
     if is_kernel or eqn.primitive.name in _UNFUSED:
         return [*eqn.invars, *eqn.outvars]
-    op = graph.op_at(eqn, *_ALWAYS) if eqn.outvars else None
-    return [view.atom for view in op.operands + op.results] if op else []
+    op = graph.ops.get(eqn.outvars[0]) if eqn.outvars else None
+    certain = [part for part in op.parts or [op] if _always_pays(graph, part)] if op else []
+    return [view.atom for part in certain for view in part.operands + part.results]
 
 
 def _updates_in_place(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     return (
-        name == "dynamic_update_slice"
+        name in ("addupdate", "dynamic_update_slice", "swap")
         or name.startswith("scatter")
-        or (name in ("swap", "addupdate"))
         or (
             name not in _UNFUSED
             and any(any(map(_updates_in_place, body.eqns)) for body in jaxprs_in_params(eqn.params))

@@ -1,13 +1,12 @@
 """Rules for sum and average pooling through `reduce_window`, and for their gradients."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Primitive
 
-from jaxgrad._optimize.graph import Graph, Op, Shape, View, is_backward
+from jaxgrad._optimize.graph import Graph, Op, Shape, View, long_axes
 from jaxgrad.ops.pooling import Pooling, avg_pool_grad_p, avg_pool_p
 from jaxgrad.ops.window import Windows
 
@@ -37,7 +36,7 @@ def padded_window_sum(graph: Graph, eqn: JaxprEqn) -> Op | None:
         return None
     x, result = graph.view(pad.invars[0]), View.of(eqn.outvars[0])
     config, sizes = pad.params["padding_config"], eqn.params["window_dimensions"]
-    if not is_backward(pad) and not any(interior for *_, interior in config):
+    if not graph.is_backward(pad) and not any(interior for *_, interior in config):
         return _forward(eqn, x, [(low, high) for low, high, _ in config])
     if any(stride != 1 for stride in eqn.params["window_strides"]):
         return None
@@ -159,6 +158,13 @@ def _counts_elements(
         return False
     if graph.constant(op.operands[0].atom) != 1 or len(counts.shape) != len(viewed):
         return False
-    pooled = [(w.count, math.prod(shape[axis + 1 :])) for axis, w in spec.axes if w.count != 1]
-    varying = [(n, math.prod(viewed[axis + 1 :])) for axis, n in enumerate(counts.shape) if n != 1]
-    return [w for _, w in op.spec.axes] == [w for _, w in spec.axes] and pooled == varying
+    if [w for _, w in op.spec.axes] != [w for _, w in spec.axes]:
+        return False
+    varying = _pooled_axes(op.spec, op.results[0].shape, counts.shape)
+    return varying == _pooled_axes(spec, shape, viewed)
+
+
+def _pooled_axes(spec: Pooling, shape: Shape, viewed: Shape) -> list[int]:
+    """Where the axes with several windows are, once `shape` has the unit axes of `viewed`."""
+    moved = dict(zip(long_axes(shape), long_axes(viewed), strict=True))
+    return [moved[axis] for axis, w in spec.axes if w.count != 1]

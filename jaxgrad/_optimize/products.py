@@ -1,6 +1,7 @@
 """Rules for broadcast products and for their gradients."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxgrad._optimize.expansions import EXPANSIONS, REDUCTIONS, unbroadcast_shape
-from jaxgrad._optimize.graph import Graph, Op, Shape, View, is_backward, reorders, without_units
+from jaxgrad._optimize.graph import Graph, Op, Shape, View, reorders, without_units
 from jaxgrad._rules import replaced
 from jaxgrad.ops.expansion import Expansion
 from jaxgrad.ops.product import Product, Sums, Term, multiply_grad_p, multiply_p
@@ -66,15 +67,18 @@ def expanded_factor(graph: Graph, eqn: JaxprEqn) -> Op | None:
     op = graph.op_at(eqn, multiply_p)
     if not op:
         return None
+    full = op.results[0].shape
     for i, factor in enumerate(op.operands):
         inner = graph.fusible_op(factor, *EXPANSIONS)
         spec = inner and _at_rank(inner.spec, inner.results[0].shape, factor.shape)
-        if inner and spec:
-            split = _split(op, spec)
-            sizes = _split_shape(factor.shape, spec, op.results[0].shape, copies=False)
-            operands = replaced(split.operands, i, inner.operands[0].reshaped(sizes))
-            if lax.broadcast_shapes(*(x.shape for x in operands)) == split.results[0].shape:
-                return Op(multiply_p, op.spec, operands, split.results)
+        if not inner or not spec:
+            continue
+        small = inner.operands[0].reshaped(_split_shape(factor.shape, spec, full, copies=False))
+        other, result = (
+            x.reshaped(_split_shape(x.shape, spec, full)) for x in (op.operands[1 - i], *op.results)
+        )
+        if lax.broadcast_shapes(small.shape, other.shape) == result.shape:
+            return Op(multiply_p, op.spec, (other, small) if i else (small, other), (result,))
     return None
 
 
@@ -87,85 +91,73 @@ def summed_product(graph: Graph, eqn: JaxprEqn) -> Op | None:
     if not op or op.results[0].shape != terms.shape:
         return None
     shape = tuple(1 if axis in eqn.params["axes"] else n for axis, n in enumerate(terms.shape))
-    return next(iter(_as_terms(op, View(eqn.outvars[0], shape))), None)
+    return next(iter(_as_terms(op.spec, op.operands, View(eqn.outvars[0], shape))), None)
 
 
 def product_summed_over_copies(graph: Graph, eqn: JaxprEqn) -> Op | None:
     """repeat_grad(x * y), or tile_grad: the gradient of a factor that was expanded."""
     outer = graph.op_at(eqn, *REDUCTIONS)
-    op = outer and graph.fusible_op(outer.operands[0], multiply_p)
-    if not outer or not op or op.results[0].shape != outer.operands[0].shape:
+    op = outer and graph.fusible_op(outer.operands[0], multiply_p, multiply_grad_p)
+    spec = outer and op and _at_rank(outer.spec, outer.operands[0].shape, op.results[0].shape)
+    if not outer or not op or not spec:
         return None
-    full = op.results[0].shape
-    result = outer.results[0].reshaped(_split_shape(full, outer.spec, full, copies=False))
-    return next(iter(_as_terms(_split(op, outer.spec), result)), None)
+    full = lax.broadcast_shapes(*(x.shape for x in op.operands))
+    factors = tuple(x.reshaped(_split_shape(x.shape, spec, full)) for x in op.operands)
+    result = outer.results[0].reshaped(_split_shape(op.results[0].shape, spec, full, copies=False))
+    return next(iter(_as_terms(_conjugation(op), factors, result)), None)
 
 
 def both_gradients(graph: Graph, eqn: JaxprEqn) -> Op | None:
-    """sum(dout * y) in the shape of x, and sum(x * dout) in the shape of y: one pass over dout."""
+    """sum(x * dout) in the shape of y, then sum(dout * y) in the shape of x: one pass over dout."""
     seconds = _halves(graph, eqn)
+    if not seconds:
+        return None
     here = graph.position(eqn.outvars[0])
-    for position in range(here - 1, max(here - _MAX_GAP, 0) - 1, -1) if seconds else ():
+    for position in reversed(range(max(here - _MAX_GAP, 0), here)):
         earlier = graph.eqns[position]
-        for first in _halves(graph, earlier):
-            for second in seconds:
-                (dout, x), (shared, y) = first.operands, second.operands
-                if (
-                    dout.atom is shared.atom
-                    and dout.shape == shared.shape
-                    and (x.shape, y.shape) == (second.results[0].shape, first.results[0].shape)
-                    and graph.position(y.atom) < position  # The call takes the first one's place.
-                    and is_backward(earlier) == is_backward(eqn)
-                ):
-                    spec = Sums(first.spec.terms + second.spec.terms)
-                    parts = (graph.ops[earlier.outvars[0]], graph.ops[eqn.outvars[0]])
-                    results = first.results + second.results
-                    return Op(multiply_grad_p, spec, (dout, x, y), results, parts)
+        for first, second in itertools.product(_halves(graph, earlier), seconds):
+            (dout, x), (shared, y) = first.operands, second.operands
+            if (
+                dout.atom is shared.atom
+                and dout.shape == shared.shape
+                and (x.shape, y.shape) == (second.results[0].shape, first.results[0].shape)
+                and graph.position(y.atom) < position  # The call takes the first one's place.
+                and graph.is_backward(earlier) == graph.is_backward(eqn)
+            ):
+                spec = Sums(first.spec.terms + second.spec.terms)
+                parts = (graph.ops[earlier.outvars[0]], graph.ops[eqn.outvars[0]])
+                return Op(
+                    multiply_grad_p, spec, (dout, x, y), first.results + second.results, parts
+                )
     return None
 
 
 def _halves(graph: Graph, eqn: JaxprEqn) -> list[Op]:
     """The ways to read an equation as one gradient of a product."""
-    op = graph.op_at(eqn, multiply_p, multiply_grad_p) if len(eqn.outvars) == 1 else None
+    op = graph.op_at(eqn, multiply_p, multiply_grad_p)
     if not op or len(op.results) != 1:
         return []
-    var = eqn.outvars[0]
-    if op.primitive is multiply_grad_p:
-        (term,), (dout, factor) = op.spec.terms, op.operands
-        if dout.atom.aval.dtype != factor.atom.aval.dtype or dout.shape != factor.shape:
-            return [op] if dout.atom.aval.dtype == factor.atom.aval.dtype == var.aval.dtype else []
-        flags = Product(term.conjugate_dout, term.conjugate_factor)
-        return _as_terms(Op(multiply_p, flags, op.operands, (dout,)), op.results[0])
-    return [] if _is_summed(graph, op) else _as_terms(op, op.results[0])
+    return _as_terms(_conjugation(op), op.operands, op.results[0])
 
 
-def _is_summed(graph: Graph, op: Op) -> bool:
-    """Whether a product is already part of the sum that follows it."""
-    var = op.results[0].atom
-    reader = graph.readers.get(var) if graph.uses[var] == 1 else None
-    if reader and reader.primitive.name == "reshape":
-        reader = graph.readers.get(reader.outvars[0])
-    return bool(
-        reader and reader.primitive.name == "reduce_sum" and graph.op_at(reader, multiply_grad_p)
-    )
+def _conjugation(op: Op) -> Product:
+    """The flags of a product, or of the one product that a `multiply_grad` sums."""
+    if op.primitive is multiply_p:
+        return op.spec
+    return Product(op.spec.terms[0].conjugate_dout, op.spec.terms[0].conjugate_factor)
 
 
-def _as_terms(op: Op, result: View) -> list[Op]:
+def _as_terms(spec: Product, factors: tuple[View, ...], result: View) -> list[Op]:
     """A product summed to `result`, once for each factor that is large enough to be dout."""
-    full, dtype = op.results[0].shape, result.atom.aval.dtype
-    if any(factor.atom.aval.dtype != dtype for factor in op.operands):
+    full, dtype = lax.broadcast_shapes(*(x.shape for x in factors)), result.atom.aval.dtype
+    if any(x.atom.aval.dtype != dtype for x in factors):
         return []
     summed = tuple(m != n for m, n in zip(result.shape, full, strict=True))
-    real, flags = dtype.kind != "c", (op.spec.conjugate_x, op.spec.conjugate_y)
+    flags = (spec.conjugate_x, spec.conjugate_y)
     return [
-        Op(
-            multiply_grad_p,
-            Sums((Term(summed, real, *flags[::step]),)),
-            op.operands[::step],
-            (result,),
-        )
-        for step in (1, -1)
-        if op.operands[::step][0].shape == full
+        Op(multiply_grad_p, Sums((Term(summed, dtype.kind != "c", *order),)), operands, (result,))
+        for operands, order in ((factors, flags), (factors[::-1], flags[::-1]))
+        if operands[0].shape == full
     ]
 
 
@@ -175,15 +167,6 @@ def _at_rank(spec: Expansion, shape: Shape, viewed: Shape) -> Expansion | None:
         return None
     counts = (count for n, count in zip(shape, spec.counts, strict=True) if n != 1)
     return type(spec)(tuple(1 if n == 1 else next(counts) for n in viewed))
-
-
-def _split(op: Op, spec: Expansion) -> Op:
-    """A product with each expanded axis split into one of elements and one of copies."""
-    full = op.results[0].shape
-    x, y, result = (
-        view.reshaped(_split_shape(view.shape, spec, full)) for view in op.operands + op.results
-    )
-    return Op(op.primitive, op.spec, (x, y), (result,))
 
 
 def _split_shape(shape: Shape, spec: Expansion, full: Shape, copies: bool = True) -> Sequence[int]:

@@ -23,18 +23,17 @@ def rewrite(jaxpr: Jaxpr, default: Choice) -> Jaxpr:
     """Dead code goes first, since it would count as a use, and last, with what was fused."""
 
     @functools.cache
-    def body(jaxpr: Any, boundary: Boundary | None) -> Any:
-        if isinstance(jaxpr, Jaxpr):
-            return _rewrite_level(jaxpr, boundary, default, body)
-        return jaxpr.replace(jaxpr=body(jaxpr.jaxpr, boundary))
+    def visit(value: Jaxpr | ClosedJaxpr, boundary: Boundary | None, backward: bool) -> Any:
+        if isinstance(value, Jaxpr):
+            return _rewrite_level(Graph(inlined(value), backward), boundary, default, visit)
+        return value.replace(jaxpr=visit(value.jaxpr, boundary, backward))
 
-    return without_dead_code(body(without_dead_code(jaxpr), None))
+    return without_dead_code(visit(without_dead_code(jaxpr), None, False))
 
 
 def _rewrite_level(
-    jaxpr: Jaxpr, boundary: Boundary | None, default: Choice, body: Callable[..., Any]
+    graph: Graph, boundary: Boundary | None, default: Choice, visit: Callable[..., Any]
 ) -> Jaxpr:
-    graph = Graph(inlined(jaxpr))
     candidates = list(filter(_is_candidate, graph.eqns))
     for rule in RULES:
         for eqn in candidates:
@@ -47,7 +46,7 @@ def _rewrite_level(
     def consider(op: Op) -> None:
         first, *others = (view.atom for view in op.results)
         choice = placement.choice(op)
-        if choice and (emitted := emit(op, choice, graph.eqns[graph.position(first)])):
+        if choice and (emitted := emit(op, choice, graph.equation_of(op))):
             taken.update({first: emitted} | {var: [] for var in others})
         else:
             for part in op.parts:
@@ -62,10 +61,10 @@ def _rewrite_level(
         if eqn.outvars and eqn.outvars[0] in taken:
             eqns += taken[eqn.outvars[0]]
         elif eqn.primitive.name in _ENTERED:
-            inner = placement.boundary(eqn)
-            params = {key: _map_jaxprs(body, value, inner) for key, value in eqn.params.items()}
+            context = placement.boundary(eqn), graph.is_backward(eqn)
+            params = {k: _map_jaxprs(visit, value, *context) for k, value in eqn.params.items()}
             eqns.append(eqn.replace(params=params))
-        elif (op := own_call(graph, eqn)) and not placement.choice(op):
+        elif (op := own_call(graph, eqn)) and _is_candidate(eqn) and not placement.choice(op):
             eqns.append(left_to_xla(eqn))
         else:
             eqns.append(eqn)
@@ -80,9 +79,9 @@ def _is_candidate(eqn: JaxprEqn) -> bool:
     )
 
 
-def _map_jaxprs(f: Callable[..., Any], value: Any, boundary: Boundary | None) -> Any:
+def _map_jaxprs(f: Callable[..., Any], value: Any, *context: Any) -> Any:
     if isinstance(value, Jaxpr | ClosedJaxpr):
-        return f(value, boundary)
+        return f(value, *context)
     if type(value) is tuple:
-        return tuple(_map_jaxprs(f, item, boundary) for item in value)
+        return tuple(_map_jaxprs(f, item, *context) for item in value)
     return value

@@ -90,8 +90,10 @@ def _follows_running_sum(graph: Graph, atom: Any) -> bool:
 def _pattern(segments: int, total: int, dtype: Any, default_integer: Any) -> tuple[Graph, Any]:
     """The trace of `jnp.repeat(x, counts)`, and the row indices in it."""
     del default_integer  # Only part of the cache's key: the trace depends on x64.
-    x, counts = (jax.ShapeDtypeStruct((segments,), kind) for kind in (jnp.float32, dtype))
-    traced = jax.make_jaxpr(functools.partial(jnp.repeat, total_repeat_length=total))(x, counts)
+    repeat = functools.partial(jnp.repeat, total_repeat_length=total)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        x, counts = (jax.ShapeDtypeStruct((segments,), kind) for kind in (jnp.float32, dtype))
+        traced = jax.make_jaxpr(repeat)(x, counts)
     pattern = Graph(inlined(traced.jaxpr))
     gathers = [eqn for eqn in pattern.eqns if eqn.primitive.name == "gather"]
     return pattern, gathers[-1].invars[1]
