@@ -11,11 +11,11 @@ from typing import Any
 
 import jax
 
-from bench import machine, ops, overhead, report, scaling, steps
+from bench import machine, ops, optimized, overhead, report, scaling, steps
 from bench.cases import FAMILIES, all_cases
 from bench.torch_peer import TorchPeer
 
-SUITES = ("ops", "steps", "overhead", "scaling")
+SUITES = ("ops", "steps", "optimized", "overhead", "scaling")
 
 
 def _arguments() -> argparse.Namespace:
@@ -81,6 +81,7 @@ def _jobs(
     jobs = {
         "ops": [partial(ops.measure, case, contenders, torch, args.rounds) for case in cases],
         "steps": [partial(steps.measure, *pair, contenders, args.rounds) for pair in chosen_steps],
+        "optimized": [partial(optimized.measure, args.rounds)],
         "overhead": [partial(overhead.measure, args.rounds)],
         "scaling": [partial(scaling.measure, args.rounds)],
     }

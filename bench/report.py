@@ -131,6 +131,12 @@ def against_jnp(rows: Sequence[Row]) -> str:
     return table(["case", "jnp ms", "auto ms", *(f"{name} vs jnp" for name in names)], lines)
 
 
+def optimized_table(rows: Sequence[Row]) -> str:
+    names = _contenders(rows, ("jnp", "auto", "optimize(grad)", "grad(optimize)"))
+    lines = ([row["case"], *(_ms(row["seconds"].get(name)) for name in names)] for row in rows)
+    return table(["case", *(f"{name} ms" for name in names)], lines)
+
+
 def scaling_table(rows: Sequence[Row]) -> str:
     lines = (
         [
@@ -149,6 +155,8 @@ def render(run: Run) -> str:
     if run.get("ops"):
         parts += [ops_table(run["ops"]), ops_summary(run["ops"])]
     parts += [against_jnp(run[suite]) for suite in ("steps", "overhead") if run.get(suite)]
+    if run.get("optimized"):
+        parts.append(optimized_table(run["optimized"]))
     if run.get("scaling"):
         parts.append(scaling_table(run["scaling"]))
     return "\n\n".join(parts)
