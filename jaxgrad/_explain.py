@@ -89,7 +89,7 @@ def _own_equations(
 
 def _on_one_device(eqn: JaxprEqn) -> list[tuple[jax.ShapeDtypeStruct, ...]]:
     """The operands and the results, cut down to one shard where their types say how."""
-    operands, results = ([x.aval for x in side] for side in (eqn.invars, eqn.outvars))
+    operands, results = (list(map(_tracing.type_of, side)) for side in (eqn.invars, eqn.outvars))
     mesh = _sharding.mesh_of(operands)
     entries = _sharding.kept_partitions(eqn.params["spec"], operands)
     return [tuple(_sharding.shard_of(x, mesh, entries) for x in s) for s in (operands, results)]

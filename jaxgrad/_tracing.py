@@ -3,10 +3,11 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
+from jax.core import Atom, ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters import partial_eval as pe
 
@@ -53,6 +54,11 @@ def on_arrays(f: Callable[..., Any], arguments: Skeleton) -> Callable[..., tuple
         return split(f(*args, **kwargs))
 
     return flat
+
+
+def type_of(atom: Atom) -> ShapedArray:
+    """The type of a variable or a literal that is known to be an array."""
+    return cast(ShapedArray, atom.aval)
 
 
 def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from jax.extend.core import JaxprEqn
 
 from jaxgrad._optimize.graph import Graph, Op, Shape, View, reorders
+from jaxgrad._tracing import type_of
 from jaxgrad.ops.expansion import Expansion
 from jaxgrad.ops.repeat import Repetition, repeat_grad_p, repeat_p
 from jaxgrad.ops.tile import Tiling, tile_grad_p, tile_p
@@ -45,7 +46,7 @@ def split_and_sum(graph: Graph, eqn: JaxprEqn) -> Op | None:
     split = graph.producer(eqn.invars[0], "reshape")
     if not split or reorders(split) or graph.uses[split.outvars[0]] != 1:
         return None
-    dout, full = graph.view(split.invars[0]), split.outvars[0].aval.shape
+    dout, full = graph.view(split.invars[0]), type_of(split.outvars[0]).shape
     spec = _merging(full, eqn.params["axes"], dout.shape)
     if not spec or len(full) <= len(dout.shape):
         return None
@@ -65,9 +66,9 @@ def chain(graph: Graph, eqn: JaxprEqn) -> Op | None:
 
 def unbroadcast_shape(broadcast: JaxprEqn) -> Shape:
     """The shape of a broadcast's operand, at the rank of its result."""
-    axes, shape = broadcast.params["broadcast_dimensions"], broadcast.invars[0].aval.shape
+    axes, shape = broadcast.params["broadcast_dimensions"], type_of(broadcast.invars[0]).shape
     sizes = dict(zip(axes, shape, strict=True))
-    return tuple(sizes.get(axis, 1) for axis in range(broadcast.outvars[0].aval.ndim))
+    return tuple(sizes.get(axis, 1) for axis in range(type_of(broadcast.outvars[0]).ndim))
 
 
 def _merging(full: Shape, copies: Collection[int], merged: Shape) -> Expansion | None:

@@ -11,6 +11,7 @@ from jax.dtypes import float0
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
 from jaxgrad import _sharding
+from jaxgrad._tracing import type_of
 
 Shape = tuple[int, ...]
 
@@ -60,7 +61,7 @@ def only_changes_unit_axes(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     if name not in ("broadcast_in_dim", "reduce_sum", "reshape", "squeeze") or reorders(eqn):
         return False
-    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    before, after = type_of(eqn.invars[0]), type_of(eqn.outvars[0])
     return _layout(before) == _layout(after) and not _sharding.has_pending_reduction(after)
 
 
@@ -97,17 +98,17 @@ class Graph:
             if only_changes_unit_axes(eqn):
                 source, (var,) = self.view(eqn.invars[0]), eqn.outvars
                 exclusive = source.exclusive and self.uses[var] == 1
-                self._views[var] = View(source.atom, var.aval.shape, exclusive)
+                self._views[var] = View(source.atom, type_of(var).shape, exclusive)
             if eqn.primitive.name in _SPREADS:
                 origin, dtypes = self.origin(eqn.invars[0])
-                dtype = eqn.outvars[0].aval.dtype
+                dtype = type_of(eqn.outvars[0]).dtype
                 self._origins[eqn.outvars[0]] = origin, dtypes + (dtype,) * (dtype not in dtypes)
 
     def view(self, atom: Atom) -> View:
         """`atom` as a view of the array that it was before unit axes came or went."""
         if isinstance(atom, Literal):
             return View.of(atom)
-        return self._views.get(atom) or View(atom, atom.aval.shape, self.uses[atom] == 1)
+        return self._views.get(atom) or View(atom, type_of(atom).shape, self.uses[atom] == 1)
 
     def origin(self, atom: Any) -> tuple[Atom, tuple[Any, ...]]:
         """What `atom` was broadcast, reshaped and cast from, and the dtypes on the way."""
@@ -117,7 +118,11 @@ class Graph:
     def constant(self, atom: Any) -> Any:
         """The real number in every element of `atom`, or None if there is no such constant."""
         origin, dtypes = self.origin(atom)
-        if not isinstance(origin, Literal) or np.ndim(origin.val) or origin.aval.dtype == float0:
+        if (
+            not isinstance(origin, Literal)
+            or np.ndim(origin.val)
+            or type_of(origin).dtype == float0
+        ):
             return None
         value = np.asarray(origin.val).item()
         exact = value.imag == 0 and all(_holds(dtype, value.real) for dtype in dtypes)

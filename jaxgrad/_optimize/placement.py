@@ -80,7 +80,8 @@ class Placement:
         if _always_pays(self._graph, op) or self._is_in_memory(op):
             return "alone"
         # "auto" leaves these to XLA too, but a `jax.grad` around `optimize` then gets the kernel.
-        return "auto" if _transposes_to_sum(op) else None
+        is_forward = not self._graph.is_backward(self._graph.equation_of(op))
+        return "auto" if is_forward and _transposes_to_sum(op) else None
 
     def boundary(self, eqn: JaxprEqn) -> Boundary | None:
         """The boundary of the jaxprs inside this equation."""

@@ -7,6 +7,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Primitive
 
 from jaxgrad._optimize.graph import Graph, Op, Shape, View, long_axes
+from jaxgrad._tracing import type_of
 from jaxgrad.ops.pooling import Pooling, avg_pool_grad_p, avg_pool_p
 from jaxgrad.ops.window import Windows
 
@@ -63,7 +64,7 @@ def between_transposes(graph: Graph, eqn: JaxprEqn) -> Op | None:
         return None
 
     # The pool may have had more unit axes than the transposes, or fewer.
-    sizes = list(zip(before.outvars[0].aval.shape, pooled.shape, strict=True))
+    sizes = list(zip(type_of(before.outvars[0]).shape, pooled.shape, strict=True))
     windows = _for_each_axis(op)
     own = zip(op.operands[0].shape, op.results[0].shape, windows, strict=True)
     long = [((m, n), w) for m, n, w in own if m != 1 or not w.is_identity]
@@ -137,11 +138,11 @@ def _for_each_axis(op: Op) -> list[Windows]:
 def _divided(graph: Graph, spec: Pooling, shape: Shape, division: JaxprEqn) -> Pooling | None:
     """Sum pooling to `shape` with this division inside it, if `Pooling` can say that."""
     sums, divisor = division.invars
-    if spec.divisor != 1 or sums.aval.shape != division.outvars[0].aval.shape:
+    if spec.divisor != 1 or type_of(sums).shape != type_of(division.outvars[0]).shape:
         return None
     constant = graph.constant(divisor)
     if constant is None:
-        counted = _counts_elements(graph, spec, shape, sums.aval.shape, divisor)
+        counted = _counts_elements(graph, spec, shape, type_of(sums).shape, divisor)
         return dataclasses.replace(spec, divisor=0, count_padding=False) if counted else None
     if not 0 < abs(constant) <= _MAX_DIVISOR or constant != int(constant):
         return None

@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 from jaxgrad._optimize.expansions import EXPANSIONS, REDUCTIONS, unbroadcast_shape
 from jaxgrad._optimize.graph import Graph, Op, Shape, View, reorders, without_units
 from jaxgrad._rules import replaced
+from jaxgrad._tracing import type_of
 from jaxgrad.ops.expansion import Expansion
 from jaxgrad.ops.product import Product, Sums, Term, multiply_grad_p, multiply_p
 
@@ -22,13 +23,13 @@ def product(graph: Graph, eqn: JaxprEqn) -> Op | None:
     """mul(x, y)"""
     if eqn.primitive.name != "mul":
         return None
-    result = eqn.outvars[0].aval
-    if result.size == 1 or any(x.aval.dtype != result.dtype for x in eqn.invars):
+    result = type_of(eqn.outvars[0])
+    if result.size == 1 or any(type_of(x).dtype != result.dtype for x in eqn.invars):
         return None
     # XLA turns a product with a mask into a select, so that False * NaN is 0. Programs rely on it.
     if any(jnp.dtype(bool) in graph.origin(x)[1] for x in eqn.invars):
         return None
-    factors = (graph.view(x).reshaped(x.aval.shape or (1,) * result.ndim) for x in eqn.invars)
+    factors = (graph.view(x).reshaped(type_of(x).shape or (1,) * result.ndim) for x in eqn.invars)
     spec = Product(weak_type=result.weak_type)
     return Op(multiply_p, spec, tuple(factors), (View.of(eqn.outvars[0]),))
 
@@ -40,7 +41,7 @@ def conjugated_factor(graph: Graph, eqn: JaxprEqn) -> Op | None:
         return None
     for i, flag in enumerate(("conjugate_x", "conjugate_y")):
         conj = graph.fusible_eqn(op.operands[i], "conj")
-        if conj and conj.invars[0].aval.dtype == conj.outvars[0].aval.dtype:
+        if conj and type_of(conj.invars[0]).dtype == type_of(conj.outvars[0]).dtype:
             factor = graph.view(conj.invars[0]).reshaped(op.operands[i].shape)
             spec = dataclasses.replace(op.spec, **{flag: not getattr(op.spec, flag)})
             op = Op(multiply_p, spec, replaced(op.operands, i, factor), op.results)
