@@ -41,7 +41,7 @@ def _arguments() -> argparse.Namespace:
         default=ops.CONTENDERS[1:],
         help="what to time beside the kernels",
     )
-    add("--rounds", type=int, default=5, help="how many turns each contender has")
+    add("--rounds", type=int, default=12, help="how many turns each contender has")
     add("--no-huge-pages", action="store_true", help="turn transparent huge pages off for this run")
     add(
         "--out",

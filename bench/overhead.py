@@ -42,7 +42,7 @@ def measure(rounds: int) -> Iterator[dict[str, Any]]:
     x = jnp.ones((1, 2, 4, 4, 4))
     for name, op in _OPS.items():
         eager = {key: timing.jax_round(op, (ops, x), host=True) for key, ops in _LIBRARIES.items()}
-        yield {"case": f"eager {name}", "seconds": timing.best_times(eager, 4 * rounds)}
+        yield {"case": f"eager {name}", "seconds": timing.best_times(eager, 8 * rounds)}
     for name, op in _OPS.items():
         compiling = {key: _compile_round(op, ops, x) for key, ops in _LIBRARIES.items()}
         yield {

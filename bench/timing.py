@@ -14,9 +14,10 @@ from jaxgrad._config import Implementation
 # One round of one contender, giving its best seconds per call.
 Round = Callable[[], float]
 
-# Long enough for the caches and the allocator to settle into a contender's own pattern.
-_ROUND_SECONDS = 0.02
-_MIN_CALLS = 3
+# Rounds are short and many, since a shared machine's slow spells last longer than a few calls. The
+# first call of each settles the caches and the allocator into the contender's own pattern.
+_ROUND_SECONDS = 0.004
+_MIN_CALLS = 2
 # A contender that has had this long is so slow that noise no longer matters.
 _ENOUGH_SECONDS = 1.0
 

@@ -14,6 +14,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 _ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
 
+# While tracing, so that an op's lowering can see its operands' producers. That is what True meant
+# before JAX 0.11.
+_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
 # XLA counts an array's bytes in an int64.
 _MAX_BYTES = 2**63 - 1
 
@@ -42,7 +46,7 @@ def staged(*, arrays: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]
             return f(*given, *args[arrays:])
 
         static = range(arrays, len(inspect.signature(f).parameters))
-        return jax.jit(converting, static_argnums=tuple(static), inline=True)
+        return jax.jit(converting, static_argnums=tuple(static), inline=_INLINE)
 
     return decorate
 

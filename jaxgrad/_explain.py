@@ -49,13 +49,17 @@ def explain(f: Callable[..., Any], /, *args: Any, measure: bool = False, **kwarg
         traced.lower()
 
     rows, timed = [], functools.cache(_measure.seconds_and_limit)
+    routes: dict[int, Any] = {}  # A function that is called twice is lowered once.
     jaxpr = _tracing.without_dead_code(traced.jaxpr.jaxpr)
     for eqn, sources in _own_equations(jaxpr, (source_info_util.current(),)):
         rules, spec = RULES[eqn.primitive], eqn.params["spec"]
         key = (rules.name, spec, eqn.params["implementation"], *(x.aval for x in eqn.invars))
         if key not in record:  # It is in a branch for another platform.
             continue
-        site, route = record[key]
+        if id(eqn) not in routes:
+            # An op whose lowering is cached has one entry for all its equations.
+            routes[id(eqn)] = eqn, record[key].pop(0) if len(record[key]) > 1 else record[key][0]
+        _, (site, route) = routes[id(eqn)]
         operands, results = _on_one_device(eqn)
         row = _row(eqn.primitive, operands, results, site, route, _source_line(sources))
         if measure and all(x.size for x in operands + results):

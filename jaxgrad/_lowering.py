@@ -17,6 +17,7 @@ from jaxgrad import _backends, _dispatch, _sharding
 from jaxgrad._arguments import is_static
 from jaxgrad._config import Choice
 from jaxgrad._kernels import INEXACT, KernelCall
+from jaxgrad._origin import Origin, origin_of
 from jaxgrad._rules import Rules, Spec
 
 
@@ -34,9 +35,10 @@ class Site:
     partitioning: Partitioning = Partitioning.NONE
     devices: int = 1  # Those that the op may still be spread over.
     exporting: bool = False
+    origin: Origin = Origin.UNKNOWN  # Of the first operand.
 
     @classmethod
-    def of(cls, ctx: mlir.LoweringRuleContext, platform: str) -> "Site":
+    def of(cls, ctx: mlir.LoweringRuleContext, platform: str, origin: Origin) -> "Site":
         context, mesh = ctx.module_context.axis_context, _sharding.mesh_of(ctx.avals_in)
         devices = 1
         if isinstance(context, mlir.ShardingContext):
@@ -50,9 +52,8 @@ class Site:
             partitioning = Partitioning.EXPLICIT
         else:
             partitioning = Partitioning.AUTOMATIC
-        return cls(
-            platform, partitioning, devices, ctx.module_context.lowering_parameters.for_export
-        )
+        exporting = ctx.module_context.lowering_parameters.for_export
+        return cls(platform, partitioning, devices, exporting, origin)
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,8 @@ class Route:
     call: KernelCall | None = None
 
 
-# For each op that was lowered, by (name, spec, choice, *operand types): where, and how.
-Record = dict[tuple[Any, ...], tuple[Site, Route]]
+# Where and how ops were lowered, in order, by (name, spec, choice, *operand types).
+Record = dict[tuple[Any, ...], list[tuple[Site, Route]]]
 
 _record: ContextVar[Record | None] = ContextVar("record", default=None)
 
@@ -127,7 +128,7 @@ def route(
         return without_kernel(rules.name, str(limit), choice)
     if choice == "kernel":
         return Route("implementation='kernel'", call)
-    wins, reason = _dispatch.kernel_wins(call, site.platform, alone=choice == "alone")
+    wins, reason = _dispatch.kernel_wins(call, site.platform, choice == "alone", site.origin)
     return Route(reason, call if wins else None)
 
 
@@ -151,7 +152,7 @@ def _function(
     empty = any(aval.size == 0 for aval in (*avals, *results))
     taken = Route("an array is empty") if empty else route(rules, spec, avals, choice, site)
     if (record := _record.get()) is not None:
-        record[rules.name, spec, choice, *avals] = site, taken
+        record.setdefault((rules.name, spec, choice, *avals), []).append((site, taken))
     if empty:
         return lambda *_: [ad.zeros_like_aval(aval) for aval in results]
 
@@ -182,5 +183,7 @@ def lower(
     spec: Spec,
     implementation: Choice,
 ) -> Any:
-    f = _function(rules, spec, implementation, Site.of(ctx, platform), ctx)
+    looks = rules.depends_on_origin and implementation == "auto"
+    site = Site.of(ctx, platform, origin_of(operands[0]) if looks else Origin.UNKNOWN)
+    f = _function(rules, spec, implementation, site, ctx)
     return mlir.lower_fun(f, multiple_results=True)(ctx, *operands)

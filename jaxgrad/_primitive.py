@@ -45,7 +45,8 @@ def define(rules: Rules) -> Primitive:
     RULES[primitive] = rules
     mlir.register_lowering(primitive, partial(_lowering.lower, rules, "other"))
     for platform in ("cpu", "cuda"):
-        mlir.register_lowering(primitive, partial(_lowering.lower, rules, platform), platform)
+        lowering = partial(_lowering.lower, rules, platform)
+        mlir.register_lowering(primitive, lowering, platform, cacheable=not rules.depends_on_origin)
     return primitive
 
 

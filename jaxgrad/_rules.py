@@ -41,6 +41,9 @@ class Rules:
     multiple_results: bool = False
     # How many of the first operands must have `vmap`'s axis in full. The rest may broadcast.
     full_operands: int = 1
+    # Whether the "auto" rule asks where the first operand comes from, which rules out JAX's cache
+    # of lowerings.
+    depends_on_origin: bool = False
 
     def as_list(self, results: Any) -> list[Any]:
         return list(results) if self.multiple_results else [results]

@@ -129,9 +129,9 @@ def test_a_products_tangent_is_two_products():
 @pytest.mark.parametrize(
     ("kind", "mapped", "expected"),
     [
-        ("Auto", False, ("xla", (64, 48))),
-        ("Explicit", False, ("kernel", (16, 48))),
-        ("Auto", True, ("kernel", (16, 48))),
+        ("Auto", False, ("xla", (2048, 48))),
+        ("Explicit", False, ("kernel", (512, 48))),
+        ("Auto", True, ("kernel", (512, 48))),
     ],
 )
 def test_it_knows_how_the_program_is_partitioned(kind, mapped, expected):
@@ -142,7 +142,7 @@ def test_it_knows_how_the_program_is_partitioned(kind, mapped, expected):
 
     with jax.set_mesh(jax.make_mesh((4,), ("i",), kinds, devices=jax.devices("cpu"))):
         g = jax.shard_map(f, in_specs=jax.P("i"), out_specs=jax.P("i")) if mapped else f
-        (row,) = jaxgrad.explain(g, jax.device_put(X, jax.P("i")), measure=True)
+        (row,) = jaxgrad.explain(g, jax.device_put(noise((2048, 48)), jax.P("i")), measure=True)
     assert (row.implementation, *row.operands) == expected
     assert row.seconds > 0
 

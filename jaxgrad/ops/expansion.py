@@ -92,5 +92,12 @@ def _reduce_type(spec: Expansion, dout: ShapedArray) -> ShapedArray:
 def define_expansion(name: str) -> tuple[Primitive, Primitive]:
     return define_linear(
         Rules(name, _expand_type, _expand_xla, _expand_call, computes=False),
-        Rules(f"{name}_grad", _reduce_type, _reduce_xla, _reduce_call, computes=True),
+        Rules(
+            f"{name}_grad",
+            _reduce_type,
+            _reduce_xla,
+            _reduce_call,
+            computes=True,
+            depends_on_origin=True,
+        ),
     )

@@ -177,6 +177,7 @@ multiply_grad_p = define(
         _multiply_grad_call,
         computes=True,
         multiple_results=True,
+        depends_on_origin=True,
     )
 )
 multiply_tangent_p = define_composite("multiply_tangent", _multiply_tangent_type, _multiply_tangent)
