@@ -12,7 +12,7 @@ import jax.extend.core
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-_ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
+_ARRAY_TYPES: tuple[Any, ...] = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
 
 # While tracing, so that an op's lowering can see its operands' producers. That is what True meant
 # before JAX 0.11.
@@ -54,7 +54,7 @@ def staged(*, arrays: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 def integer(value: Any, function: str, name: str, minimum: int | None = None) -> int:
     """A static integer. A symbolic dimension passes as it is."""
     if type(value) is not int:
-        if jax.export.is_symbolic_dim(value):
+        if not is_static(value):
             return value
         if isinstance(value, jax.core.Tracer):
             context = f"{function}: {name} must be static, but it is traced."

@@ -21,6 +21,11 @@ from jaxgrad._origin import Origin, origin_of
 from jaxgrad._rules import Rules, Spec
 
 
+def _shaped(avals: Sequence[Any]) -> Sequence[ShapedArray]:
+    """Narrows the type of a lowering context's values: these primitives take only arrays."""
+    return avals
+
+
 class Partitioning(enum.Enum):
     NONE = enum.auto()  # One device, or the inside of a fully manual shard_map.
     EXPLICIT = enum.auto()  # The types say how every array is sharded.
@@ -39,7 +44,7 @@ class Site:
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext, platform: str, origin: Origin) -> "Site":
-        context, mesh = ctx.module_context.axis_context, _sharding.mesh_of(ctx.avals_in)
+        context, mesh = ctx.module_context.axis_context, _sharding.mesh_of(_shaped(ctx.avals_in))
         devices = 1
         if isinstance(context, mlir.ShardingContext):
             devices = context.num_devices
@@ -148,7 +153,7 @@ def _function(
     rules: Rules, spec: Spec, choice: Choice, site: Site, ctx: mlir.LoweringRuleContext
 ) -> _sharding.Function:
     """The JAX function that an equation is lowered as."""
-    avals, results = ctx.avals_in, ctx.avals_out
+    avals, results = _shaped(ctx.avals_in), _shaped(ctx.avals_out)
     empty = any(aval.size == 0 for aval in (*avals, *results))
     taken = Route("an array is empty") if empty else route(rules, spec, avals, choice, site)
     if (record := _record.get()) is not None:

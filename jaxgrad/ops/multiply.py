@@ -53,7 +53,7 @@ class _Multiply(jnp.ufunc):
         implementation: Implementation | None = None,
     ) -> jax.Array:
         if out is not None or where is not None:
-            return jnp.multiply(x, y, out=out, where=where)  # type: ignore[call-arg]
+            return jnp.multiply(x, y, out=out, where=where)
         x, y = _arguments.array(x, "multiply", "x"), _arguments.array(y, "multiply", "y")
         return _multiply(x, y, False, resolve(implementation))
 

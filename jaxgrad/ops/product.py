@@ -107,8 +107,8 @@ def _multiply_xla(spec: Product, x: jax.Array, y: jax.Array) -> jax.Array:
 
 def _multiply_grad_xla(spec: Sums, dout: jax.Array, *factors: jax.Array) -> list[jax.Array]:
     def gradient(term: Term, factor: jax.Array) -> jax.Array:
-        wide = (x.astype(accumulator(x.dtype)) for x in (dout, factor))
-        products = _times(*wide, term.conjugate_dout, term.conjugate_factor)  # type: ignore[call-arg]
+        x, y = (z.astype(accumulator(z.dtype)) for z in (dout, factor))
+        products = _times(x, y, term.conjugate_dout, term.conjugate_factor)
         axes = [axis for axis, summed in enumerate(term.summed) if summed]
         sums = (products.real if term.real else products).sum(axes, keepdims=True)
         return sums.astype(term.result(dout).dtype)

@@ -7,6 +7,7 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
@@ -62,7 +63,7 @@ def repeat(
 
     if axes is not None and _arguments.is_sequence(axis):
         result = _repeat(x, _count_for_each(axes, repeats, total), axes, choice)
-    elif total is None and (type(repeats) is int or jax.export.is_symbolic_dim(repeats)):
+    elif total is None and (type(repeats) is int or not _arguments.is_static(repeats)):
         result = _repeat(x, _arguments.integers(repeats, "repeat", "repeats", 0), axes, choice)
     else:
         result = _repeat_by_array(
@@ -130,17 +131,16 @@ def _repeat(
 ) -> jax.Array:
     shape, axes = _locate(x.shape, axes)
     x, count_on = x.reshape(shape), dict(zip(axes, counts, strict=True))
-    spec = Repetition(tuple(count_on.get(axis, 1) for axis in range(x.ndim)))
-    _arguments.check_size(spec.expanded(shape), x.dtype, "repeat", "repeats")
+    every = [count_on.get(axis, 1) for axis in range(x.ndim)]
+    _arguments.check_size(Repetition(tuple(every)).expanded(shape), x.dtype, "repeat", "repeats")
     if not _arguments.is_static(*counts):
         without_kernel("repeat", "kernels need static shapes", choice)
-    elif 0 not in counts:
-        return bind(repeat_p, spec, choice, x) if any(count > 1 for count in counts) else x
-    if 0 in counts:  # Some versions of jnp refuse a sharded axis, even for an empty result.
-        x = _sharding.gathered(x, axes)
-    for axis, count in count_on.items():
-        x = jnp.repeat(x, count, axis)
-    return x
+        for axis, count in count_on.items():
+            x = jnp.repeat(x, count, axis)
+        return x
+    for axis in (axis for axis in axes if count_on[axis] == 0):
+        x, every[axis] = lax.slice_in_dim(_sharding.gathered(x, [axis]), 0, 0, axis=axis), 1
+    return bind(repeat_p, Repetition(tuple(every)), choice, x) if max(every, default=1) > 1 else x
 
 
 @_arguments.staged(arrays=2)

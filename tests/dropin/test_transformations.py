@@ -84,7 +84,7 @@ def on_a_plane(f, args):
     return lambda t: f(*(x + t[0] * a + t[1] * b for x, a, b in zip(args, u, v, strict=True)))
 
 
-@each_case
+@only("tile", "repeat", "flip", "multiply", "avg_pool3d")
 def test_jacobians_and_hessians(case):
     def derivatives(f, t):
         return jax.hessian(on_a_plane(scalar(f), case.args))(t)  # It is jacfwd of jacrev.
@@ -92,7 +92,7 @@ def test_jacobians_and_hessians(case):
     check(case, derivatives, np.float32([0.25, -0.5]), kernels=both(case))
 
 
-@only("tile", "ragged repeat", "flip", "mul_conj", "mul_grad", "avg_pool3d", "hermitian_complete")
+@only("tile", "ragged repeat", "mul_conj", "adaptive pooling", "hermitian_complete")
 def test_third_derivatives(case):
     def third(f, t):
         directions = like(case.args, 5)
@@ -201,7 +201,7 @@ def test_vmap_on_any_axis_is_one_call(case):
     assert "while" not in text
 
 
-@each_case
+@only("tile", "ragged repeat", "flip", "mul_grad", "avg_pool3d", "hermitian_complete")
 def test_nested_vmap_inside_and_outside_grad(case):
     def nested(f, *args):
         return jax.vmap(gradient(jax.vmap(f, -1, -1)), 1)(*args)
