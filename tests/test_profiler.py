@@ -44,5 +44,5 @@ def test_ops_from_optimize_are_named_too(tmp_path):
 
 
 def test_an_op_that_xla_runs_keeps_its_name_in_the_metadata():
-    scopes = re.findall(r'op_name="[^"]*/jaxgrad_(\w+)/', compiled_step("xla").as_text())
+    scopes = re.findall(r'op_name="[^"]*[/(]jaxgrad_(\w+)[/)]', compiled_step("xla").as_text())
     assert set(scopes) == set(KERNELS)

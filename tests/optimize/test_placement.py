@@ -82,7 +82,7 @@ LOSSES = {
     "multiply_grad": (lambda x, y: jnp.sin(jnp.cos(x) * y).sum(), [X, ROW]),
     "reduce": (lambda x: (jnp.tile(x, (16, 16)) @ X).max(0).sum(), [X[:32, :32]]),
     "pool_grad": (lambda x: jnp.sin(sum_pool(jnp.cos(x), (3, 3), (2, 2)) / 9).sum(), [X]),
-    "segment_sum": (lambda x: jnp.sin(jnp.repeat(x, np.array([1, 3]), 0)).sum(), [X[:2]]),
+    "segment_sum": (lambda x: jnp.sin(jnp.repeat(x, np.arange(len(X)) % 3, 0)).sum(), [X]),
 }
 
 
