@@ -366,6 +366,22 @@ def test_bad_axes(x, axis, error, message):
     check_refusal(lambda lib: lib.flip(x, axis), error, f"flip: axis {message}")
 
 
+# The paths that docs/compatibility.md says are safe from XLA:CPU's fault.
+@pytest.mark.parametrize("name", ["auto", "kernel"] + ["xla"] * (jax.__version_info__ >= (0, 11)))
+def test_unlike_in_jnp_a_flipped_slice_can_be_written_back(name):
+    @jax.jit
+    def reverse_the_tail(x):
+        x = x + 1
+        return x.at[1:].set(jaxgrad.flip(x[1:], 0, implementation=name))[None]
+
+    assert reverse_the_tail(np.float32([[0, 0], [1, 1], [2, 2], [3, 3]]))[0, :, 0].tolist() == [
+        1,
+        4,
+        3,
+        2,
+    ]
+
+
 # ---- multiply
 
 BOOLS, BF16, F16 = row(jnp.bool_), row(jnp.bfloat16), row(jnp.float16)

@@ -11,6 +11,7 @@ from tests.harness import (
     assert_like_xla,
     assert_rounded,
     assert_same,
+    custom_calls,
     dtype_name,
     noise,
     wide,
@@ -178,6 +179,23 @@ def test_half_precision_sums_neither_stall_nor_overflow(run, dtype, window, valu
     x = np.full((1, 2 * window, window, window), value, dtype)
     for y in run(lambda x: jaxgrad.avg_pool3d(x, window), x, calls=["pool"]):
         assert_same(y, np.full((1, 2, 1, 1), value, dtype))
+
+
+@pytest.mark.parametrize("batch", [(), (3, 2)], ids=str)
+def test_channels_last_with_any_number_of_batch_axes(run, batch):
+    halves = [oracle.sliding_matrix(size, 2, 2, 0, 0)[0] for size in (4, 2, 6)]
+    x = noise((*batch, 4, 2, 6, 5))
+    check(run, lambda x: jaxgrad.avg_pool3d(x, 2, channels_last=True), x, halves, len(batch))
+
+
+def test_the_gradient_of_overlapping_windows_has_the_same_bits_on_every_run():
+    x, dout = (noise((2, 4, 20, 30, 40), seed=seed) for seed in range(2))
+    f = jax.jit(with_vjp(lambda x: jaxgrad.avg_pool3d(x, 3, 1, 1, implementation="kernel")))
+    program = f.lower(dout, x).compile()
+    assert sorted(custom_calls(program)) == CALLS
+    first, *others = (program(dout, x)[1] for _ in range(8))
+    for other in others:
+        assert_same(other, first)
 
 
 def test_flaxs_stride_is_one_and_pytorchs_is_the_window():
