@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
+from jaxgrad import _sums
 from jaxgrad._kernels import Buffer, KernelCall, accumulator, scratch_for_sums
 from jaxgrad._primitive import define_linear
 from jaxgrad._rules import Rules, Spec, inserted
@@ -61,7 +62,9 @@ def _reduce_xla(spec: Expansion, dout: jax.Array) -> jax.Array:
     shape = spec.reduced(dout.shape)
     small, full = spec.views(shape)
     copies = [axis for axis in range(len(full)) if small[axis] != full[axis]]
-    sums = dout.reshape(full).sum(copies, dtype=accumulator(dout.dtype))
+    local = [] if any(map(spec.mixes, range(dout.ndim))) else copies
+    wide = dout.reshape(full).astype(accumulator(dout.dtype))
+    sums = _sums.widened(wide, copies, dout.dtype, unsharded=local)
     return sums.astype(dout.dtype).reshape(shape)
 
 

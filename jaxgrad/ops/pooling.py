@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 
+from jaxgrad import _sums
 from jaxgrad._arguments import is_static
 from jaxgrad._kernels import Buffer, KernelCall, accumulator, attributes, scratch_for_sums
 from jaxgrad._primitive import define_linear
@@ -84,6 +85,12 @@ def _sliding_sums(
         return lax.pad(
             x, np.zeros((), x.dtype), [(*pair, 0) for pair in replaced(nothing, axis, (low, high))]
         )
+    if window == stride and _sums.is_short(window) and low == 0 and is_static(high) and high <= 0:
+        # Written out, windows that do not overlap fuse into one pass over all the axes.
+        count = (x.shape[axis] + high) // window
+        grid = (*x.shape[:axis], count, window, *x.shape[axis + 1 :])
+        rows = lax.slice_in_dim(x, 0, count * window, axis=axis).reshape(grid)
+        return _sums.of_slices(rows, axis + 1).squeeze(axis + 1)
     sizes, strides = replaced(ones, axis, window), replaced(ones, axis, stride)
     return lax.reduce_window(
         x, np.zeros((), x.dtype), lax.add, sizes, strides, replaced(nothing, axis, (low, high))
@@ -93,6 +100,15 @@ def _sliding_sums(
 def _range_sums(x: jax.Array, axis: int, begin: Any, end: Any) -> jax.Array:
     """For each i, the sum of x[begin[i]:end[i]] along the axis."""
     longest = max(int((end - begin).max()), 1) if isinstance(end, np.ndarray) else x.shape[axis]
+    if isinstance(end, np.ndarray) and _sums.is_short(longest):
+
+        def term(index: np.ndarray) -> jax.Array:
+            rows = x.at[(slice(None),) * axis + (np.minimum(index, x.shape[axis] - 1),)]
+            return jnp.where(
+                _along(axis, x.ndim, index < end), rows.get(mode="promise_in_bounds"), 0
+            )
+
+        return sum((term(begin + i) for i in range(1, longest)), term(begin))
     index = jnp.asarray(begin)[:, None] + jnp.arange(longest)[None]
     inside = (index < jnp.asarray(end)[:, None]).reshape(
         (1,) * axis + index.shape + (1,) * (x.ndim - axis - 1)

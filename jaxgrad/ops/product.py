@@ -20,7 +20,8 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
-from jaxgrad import _sharding
+from jaxgrad import _sharding, _sums
+from jaxgrad._arguments import is_static
 from jaxgrad._config import Choice
 from jaxgrad._kernels import Buffer, KernelCall, accumulator, attributes, scratch_for_sums
 from jaxgrad._primitive import bind, define, define_composite
@@ -91,6 +92,8 @@ def _product_of(x: Any, y: Any) -> Buffer:
 
 # ---- XLA version
 
+_MANY_ELEMENTS = 2**16  # Below this, the way a sum is written hardly matters.
+
 
 def _times(x: jax.Array, y: jax.Array, conjugate_x: bool, conjugate_y: bool) -> jax.Array:
     x, y = jnp.conj(x) if conjugate_x else x, jnp.conj(y) if conjugate_y else y
@@ -110,7 +113,9 @@ def _multiply_grad_xla(spec: Sums, dout: jax.Array, *factors: jax.Array) -> list
         x, y = (z.astype(accumulator(z.dtype)) for z in (dout, factor))
         products = _times(x, y, term.conjugate_dout, term.conjugate_factor)
         axes = [axis for axis, summed in enumerate(term.summed) if summed]
-        sums = (products.real if term.real else products).sum(axes, keepdims=True)
+        # A few channels beside a very long axis are not what anyone shards.
+        channels = [dout.ndim - 1] if is_static(dout.size) and dout.size > _MANY_ELEMENTS else []
+        sums = _sums.widened(products.real if term.real else products, axes, dout.dtype, channels)
         return sums.astype(term.result(dout).dtype)
 
     return list(map(gradient, spec.terms, factors))
@@ -228,13 +233,13 @@ def _multiply_grad_jvp_rule(
         None if isinstance(d, ad.Zero) else (t, d)
         for t, d in zip(spec.terms, dfactors, strict=True)
     ]
-    by_factor = _sums(implementation, dout, wanted)
+    by_factor = _wanted_sums(implementation, dout, wanted)
     return results, [
         _total(parts, like) for *parts, like in zip(by_dout, by_factor, results, strict=True)
     ]
 
 
-def _sums(
+def _wanted_sums(
     choice: Choice, dout: jax.Array, wanted: Sequence[tuple[Term, jax.Array] | None]
 ) -> list[Any]:
     """One call for the (term, factor) pairs that are wanted, and None for the others."""
@@ -273,7 +278,7 @@ def _product_bwd(spec: Product, choice: Choice, residuals: Any, dout: jax.Array)
         return Term.toward(own, dout, conjugate_dout=conjugated, conjugate_factor=differ), other
 
     conjugated = itertools.cycle((spec.conjugate_x, spec.conjugate_y))
-    return tuple(_sums(choice, dout, list(map(wanted, residuals, conjugated))))
+    return tuple(_wanted_sums(choice, dout, list(map(wanted, residuals, conjugated))))
 
 
 _product.defvjp(_product_fwd, _product_bwd, symbolic_zeros=True)
@@ -323,7 +328,9 @@ def _multiply_grad_transpose_rule(
         layout = dout.aval.shape, _sharding.partitions(dout.aval)
         parts = [_sharding.broadcast(to_dout(*entry), *layout) for entry in live if entry]
         return reduce(lax.add, parts) if parts else None, *(None for _ in factors)
-    return None, *_sums(implementation, dout, [entry and to_factor(*entry) for entry in live])
+    return None, *_wanted_sums(
+        implementation, dout, [entry and to_factor(*entry) for entry in live]
+    )
 
 
 def _multiply_grad_dce_rule(used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:

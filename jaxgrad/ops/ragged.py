@@ -76,7 +76,9 @@ def _segment_of_each_row(counts: jax.Array, rows: int) -> jax.Array:
     limit = jnp.asarray(rows, counts.dtype)
     ends = jnp.cumsum(jnp.clip(counts[:-1], 0, limit).astype(unsigned))
     if not _arguments.is_static(rows, counts.size) or counts.size * rows > np.iinfo(unsigned).max:
-        ends = lax.cummax(ends)
+        positions, passed = jnp.arange(ends.size), ends >= limit.astype(unsigned)
+        first = jnp.min(positions, where=passed, initial=ends.size)
+        ends = jnp.where(positions < first, ends, limit.astype(unsigned))
     ends = jnp.minimum(ends, limit.astype(unsigned)).astype(counts.dtype)
     starts = jnp.zeros(rows, counts.dtype).at[ends].add(1, mode="drop", indices_are_sorted=True)
     return jnp.cumsum(starts)
