@@ -1,8 +1,8 @@
 """`optimize`: rewrites a traced program to use jaxgrad's ops.
 
 inline.py flattens nested `jit`s, and graph.py indexes the result. Each rule in rules.py then offers
-one of our ops in place of an equation, and placement.py takes the offers that pay. emit.py turns
-those into equations, and program.py runs these steps at every level of control flow.
+one of our ops in place of an equation. placement.py takes the offers that pay, going by memory.py,
+and emit.py turns those into equations. program.py runs these steps at every level of control flow.
 """
 
 import functools

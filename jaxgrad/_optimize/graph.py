@@ -37,7 +37,7 @@ class View(NamedTuple):
         return View(self.atom, tuple(shape), self.exclusive)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Op:
     """One of our primitives, as another way to compute some of a jaxpr's variables."""
 

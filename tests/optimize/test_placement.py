@@ -8,7 +8,15 @@ from jax import lax
 
 import jaxgrad
 from tests.harness import noise
-from tests.optimize.checks import assert_equivalent, equations, kernels, ours, primitives, sum_pool
+from tests.optimize.checks import (
+    assert_equivalent,
+    equations,
+    kernels,
+    ours,
+    primitives,
+    rewritten,
+    sum_pool,
+)
 
 X, ROW = noise((512, 512)), noise((512,))
 
@@ -128,3 +136,27 @@ def test_a_call_that_xla_inlines_is_no_boundary():
     tiled = jax.checkpoint(lambda x: jnp.tile(x, 4))
     assert ours(jaxgrad.optimize(lambda x: jnp.sin(tiled(x))), ROW) == []
     assert ours(jaxgrad.optimize(tiled), ROW) == ["tile"]
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(4, []), (512, ["flip"])])
+def test_only_a_large_op_gets_its_kernel_inside_a_loop(rows, expected):
+    f = jaxgrad.optimize(lambda x: lax.fori_loop(0, 3, lambda _, x: jnp.flip(x), x))
+    assert ours(f, X[:rows]) == expected
+
+
+@pytest.mark.parametrize(("after", "results"), [(lambda dx: dx, 2), (jnp.sin, 1)])
+def test_a_gradient_that_xla_would_fuse_stays_out_of_the_call(after, results):
+    @jaxgrad.optimize
+    def f(dout, x, y):
+        dx, dy = jax.vjp(jnp.multiply, x, y)[1](dout)
+        return after(dx), dy
+
+    (row,) = jaxgrad.explain(f, X, X, ROW)
+    assert (row.op, len(row.results)) == ("multiply_grad", results)
+
+
+def test_gradients_written_by_hand_share_a_call_too():
+    def f(dout, x, y):
+        return dout * y, (dout * x).sum(0)
+
+    assert rewritten(f, X, X + 1, ROW, implementation="auto") == ["multiply_grad"]
