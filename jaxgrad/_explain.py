@@ -49,26 +49,36 @@ def explain(f: Callable[..., Any], /, *args: Any, measure: bool = False, **kwarg
         traced.lower()
 
     rows, timed = [], functools.cache(_measure.seconds_and_limit)
-    routes: dict[int, Any] = {}  # A function that is called twice is lowered once.
     jaxpr = _tracing.without_dead_code(traced.jaxpr.jaxpr)
-    for eqn, sources in _own_equations(jaxpr, (source_info_util.current(),)):
-        rules, spec = RULES[eqn.primitive], eqn.params["spec"]
-        key = (rules.name, spec, eqn.params["implementation"], *(x.aval for x in eqn.invars))
-        if key not in record:  # It is in a branch for another platform.
-            continue
-        if id(eqn) not in routes:
-            # An op whose lowering is cached has one entry for all its equations.
-            routes[id(eqn)] = eqn, record[key].pop(0) if len(record[key]) > 1 else record[key][0]
-        _, (site, route) = routes[id(eqn)]
+    for eqn, sources, (site, route) in _lowered(jaxpr, record):
         operands, results = _on_one_device(eqn)
         row = _row(eqn.primitive, operands, results, site, route, _source_line(sources))
         if measure and all(x.size for x in operands + results):
             seconds, limit = timed(
-                eqn.primitive, spec, row.implementation, operands, results, site.platform
+                eqn.primitive,
+                eqn.params["spec"],
+                row.implementation,
+                operands,
+                results,
+                site.platform,
             )
             row = dataclasses.replace(row, seconds=seconds, limit_seconds=limit)
         rows.append(row)
     return Report(rows)
+
+
+def _lowered(jaxpr: Jaxpr, record: _lowering.Record) -> Iterator[tuple[JaxprEqn, Any, Any]]:
+    """Pairs our equations with what was recorded for them, in the order of lowering."""
+    entries: dict[JaxprEqn, tuple[Site, Route]] = {}  # A function called twice is lowered once.
+    for eqn, sources in _own_equations(jaxpr, (source_info_util.current(),)):
+        op = RULES[eqn.primitive].name, eqn.params["spec"], eqn.params["implementation"]
+        pending = record.get((*op, *(x.aval for x in eqn.invars)))
+        if not pending:  # It is in a branch for another platform.
+            continue
+        if eqn not in entries:
+            # An op whose lowering is cached has one entry for all its equations.
+            entries[eqn] = pending.pop(0) if len(pending) > 1 else pending[0]
+        yield eqn, sources, entries[eqn]
 
 
 def _own_equations(

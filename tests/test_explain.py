@@ -59,6 +59,16 @@ def test_it_follows_the_rule_that_lowering_uses(monkeypatch):
     assert (row.implementation, row.reason) == ("xla", "it is Tuesday")
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU's rule asks for origins")
+def test_ops_of_one_shape_can_take_different_routes():
+    def f(x, dout):
+        return [jaxgrad.mul_grad(x, x, d) for d in (jnp.sin(dout), dout, jnp.cos(dout))]
+
+    x = jax.ShapeDtypeStruct((512, 512), jnp.float32)
+    assert [row.implementation for row in jaxgrad.explain(f, x, x)] == ["xla", "kernel", "xla"]
+    assert custom_calls(jax.jit(f).lower(x, x).compile()) == ["multiply_grad"]
+
+
 def test_a_row_describes_its_op():
     dout = jax.ShapeDtypeStruct((64, 48), jnp.bfloat16)
     gain = jax.ShapeDtypeStruct((48,), jnp.bfloat16)

@@ -15,6 +15,7 @@ from jaxgrad._optimize.flips import FLIPS
 from jaxgrad._optimize.graph import Graph, Op
 from jaxgrad._optimize.memory import Memory
 from jaxgrad._optimize.pools import POOLS
+from jaxgrad._tracing import type_of
 from jaxgrad.ops.product import multiply_grad_p, multiply_p
 from jaxgrad.ops.ragged import ragged_repeat_grad_p, ragged_repeat_p
 
@@ -52,7 +53,7 @@ def place(graph: Graph, memory: Memory, default: Choice, in_loop: bool) -> dict[
 
     # What these store is no reason for a product before them to stop XLA fusing with its readers.
     for op in singles:
-        if _is_large_sum(op) and graph.is_backward(graph.equation_of(op)):
+        if _is_large_sum(op, graph) and graph.is_backward(graph.equation_of(op)):
             take(op)
 
     # "auto" leaves these to XLA too, but a `jax.grad` around `optimize` then gets the kernel.
@@ -85,12 +86,14 @@ def _is_in_memory(op: Op, memory: Memory) -> bool:
     return all(memory.is_stored(view.atom) or math.prod(view.shape) <= minor for view in views)
 
 
-def _is_large_sum(op: Op) -> bool:
+def _is_large_sum(op: Op, graph: Graph) -> bool:
     """XLA:CPU hands such a sum to a library, which reads its operands from memory too."""
     sums = op.primitive in REDUCTIONS or (
         op.primitive is multiply_grad_p and any(any(term.summed) for term in op.spec.terms)
     )
-    return sums and _is_large_and_real(op)
+    # The cotangent of a sum is a broadcast, which XLA never builds.
+    dout = op.operands[0].atom
+    return sums and _is_large_and_real(op) and type_of(graph.origin(dout)[0]).size == dout.aval.size
 
 
 def _transposes_to_large_sum(op: Op) -> bool:

@@ -160,3 +160,8 @@ def test_gradients_written_by_hand_share_a_call_too():
         return dout * y, (dout * x).sum(0)
 
     assert rewritten(f, X, X + 1, ROW, implementation="auto") == ["multiply_grad"]
+
+
+def test_a_cotangent_that_is_a_broadcast_is_never_built():
+    step = jax.grad(lambda x: jnp.tile(x, (16, 16)).sum())
+    assert ours(jaxgrad.optimize(step), X[:32, :32]) == []
