@@ -11,15 +11,16 @@ namespace {
 
 using Rider = Sum::Rider;
 
-// The positions that a thread keeps: 16 registers of sums.
-template <typename T>
-constexpr int kPositions = kTileBytes / kThreads / sizeof(Wide<T>);
+// The positions that a thread keeps: 16 registers of sums. Products of half types would then spill
+// on sm_80.
+template <typename T, bool kHasFactor>
+constexpr int kPositions = kIsHalf<T> && kHasFactor ? 12 : kTileBytes / kThreads / sizeof(Wide<T>);
 
 // A fold shortens an axis by at most this factor, so that a long one keeps many threads busy.
 constexpr int kMaxFoldTerms = 8;
 // Every fold at least halves a tile.
 constexpr int kMaxFolds = 12;
-static_assert(kPositions<float> * kThreads <= 1 << kMaxFolds);
+static_assert(kPositions<float, false> * kThreads <= 1 << kMaxFolds);
 
 // Adds up (outer, from, inner) into (outer, to, inner).
 struct Fold {
@@ -118,10 +119,12 @@ __device__ __forceinline__ void sum_rider(const Args<T>& args, const Tile<5>& ti
   }
 }
 
-template <typename T, bool kHasFactor>
-__global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
+// A summed rider has a kernel of its own, so that the others need not make room for its registers.
+template <typename T, bool kHasFactor, bool kSumsRider>
+__global__ void __launch_bounds__(kThreads,
+                                  kSumsRider ? kBlocksAt128Registers : kBlocksAt80Registers)
     sum_tiles(const __grid_constant__ Args<T> args) {
-  constexpr int P = kPositions<T>;
+  constexpr int P = kPositions<T, kHasFactor>;
   const Rooms& rooms = args.rooms;
   const int thread = threadIdx.x;
   const auto [group, part] = args.parts.split(blockIdx.x);
@@ -164,13 +167,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
         if (args.rider == Rider::kNone) continue;
         const Wide<T> other = widen(rider_factor[factors_at[p].second()]);
         const Wide<T> rider_product = product(value, other, args.rider_negate, odd);
-        if (args.rider == Rider::kElementwise) {
-          rider_result[i] = narrow<T>(rider_product);
-        } else {
+        if (kSumsRider) {
           rider_products[i] = rider_product;
+        } else {
+          rider_result[i] = narrow<T>(rider_product);
         }
       }
-      if (args.rider == Rider::kSummed) {
+      if constexpr (kSumsRider) {
         sum_rider(args, tile, rider_products);
       } else {
         __syncthreads();
@@ -258,9 +261,9 @@ Parts split_rider(const Sum& sum, Cut<5>& cut) {
   return parts;
 }
 
-template <typename T, bool kHasFactor>
+template <typename T, bool kHasFactor, bool kSumsRider = false>
 bool enqueue_variant(const Sum& sum, Queue& queue) {
-  Cut<5> cut = cut_to_fit(sum.axes, kPositions<T> * kThreads,
+  Cut<5> cut = cut_to_fit(sum.axes, kPositions<T, kHasFactor> * kThreads,
                           [&](const Cut<5>& cut) { return rooms_for<T>(sum, cut).bytes; });
   // The rider's parts come first in the scratch.
   const Parts rider = sum.rider == Rider::kSummed ? split_rider(sum, cut) : Parts{};
@@ -299,8 +302,8 @@ bool enqueue_variant(const Sum& sum, Queue& queue) {
                      sum.results(),
                      filled_with<Wide<T>>(sum.zero()),
                      filled_with<Wide<T>>(sum.divisor)};
-  queue.launch<sum_tiles<T, kHasFactor>>("staged sums",
-                                         {groups * parts, kThreads, args.rooms.bytes}, args);
+  queue.launch<sum_tiles<T, kHasFactor, kSumsRider>>(
+      "staged sums", {groups * parts, kThreads, args.rooms.bytes}, args);
   enqueue_parts(sum.dtype, {main_parts, parts, args.results, args.result, sum.divisor}, rider,
                 queue);
   return true;
@@ -313,8 +316,10 @@ bool enqueue_tile_sum(const Sum& sum, Queue& queue) {
     return visit_real(sum.dtype,
                       [&]<typename T>(T) { return enqueue_variant<T, false>(sum, queue); });
   }
-  return visit_inexact(sum.dtype,
-                       [&]<typename T>(T) { return enqueue_variant<T, true>(sum, queue); });
+  return visit_inexact(sum.dtype, [&]<typename T>(T) {
+    if (sum.rider == Rider::kSummed) return enqueue_variant<T, true, true>(sum, queue);
+    return enqueue_variant<T, true>(sum, queue);
+  });
 }
 
 }  // namespace jaxgrad::cuda
