@@ -28,7 +28,7 @@ function(jaxgrad_add_cpu_build isa)
 endfunction()
 
 jaxgrad_add_cpu_objects(jaxgrad_cpu_common cpu/backend.cc cpu/threads.cc)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND NOT JAXGRAD_ONE_BUILD)
   target_compile_definitions(jaxgrad_cpu_common PRIVATE JAXGRAD_X86_BUILDS)
   jaxgrad_add_cpu_build(baseline -march=x86-64-v2 -O1)
   # Skylake processors run a loop much slower if one of its jumps crosses 32 bytes.

@@ -1,0 +1,57 @@
+"""Past a limit comes a quick refusal, or XLA. docs/limits.md states them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgrad
+from tests.harness import assert_same, noise, with_vjp
+
+
+def test_many_axes_are_fine_if_they_merge(kernels):
+    x = noise((1,) * 20 + (2,) * 10, jnp.uint8)
+    for y in kernels(lambda x: jaxgrad.flip(x, range(25)), x, calls=["reverse"]):
+        assert_same(y, np.flip(x, tuple(range(25))))
+
+
+def test_too_many_axes_go_through_xla_or_are_refused():
+    x, axes = noise((2,) * 18, jnp.uint8), tuple(range(0, 18, 2))
+    assert_same(jaxgrad.flip(x, axes, implementation="auto"), np.flip(x, axes))
+    with pytest.raises(ValueError, match="more than 16 axes remain after merging"):
+        jaxgrad.flip(x, axes, implementation="kernel")
+
+
+@pytest.mark.parametrize("implementation", ["kernel", "xla"])
+def test_huge_arguments_cost_nothing_to_trace_and_lower(implementation):
+    def f(x):
+        y = jaxgrad.repeat(jaxgrad.tile(x, 2**40), 2**10, 1)
+        return jaxgrad.avg_pool1d(y, 10**9, 7, 5, count_include_pad=False).sum()
+
+    with jaxgrad.default_implementation(implementation):
+        lowered = jax.jit(jax.value_and_grad(f)).lower(jnp.ones((1, 2)))
+    assert len(lowered.as_text()) < 10**5
+
+
+def test_a_huge_window_over_a_small_map_runs_at_once(run):
+    x, window = np.float32([[1, 2, 6]]), 10**9
+    both = with_vjp(
+        lambda x: jaxgrad.avg_pool1d(x, window, 1, window // 2, count_include_pad=False)
+    )
+    for y, dx in run(both, np.full((1, 4), 3, np.float32), x, calls=["pool", "pool_grad"]):
+        np.testing.assert_allclose(y, 3, rtol=1e-6)
+        np.testing.assert_allclose(dx, 4, rtol=1e-6)
+
+
+def test_a_huge_stride_takes_one_window(run):
+    both = with_vjp(lambda x: jaxgrad.avg_pool1d(x, 2, 2**59))
+    for y, dx in run(both, np.float32([[2]]), np.float32([[1, 3, 9]]), calls=["pool", "pool_grad"]):
+        assert (y.tolist(), dx.tolist()) == ([[2]], [[1, 1, 0]])
+
+
+def test_sizes_past_the_limits_are_refused():
+    x = jnp.ones((1, 4))
+    with pytest.raises(ValueError, match=r"kernel_size must be less than 2\*\*60"):
+        jaxgrad.avg_pool1d(x, 2**60)
+    with pytest.raises(ValueError, match="needs x64"):
+        jax.eval_shape(lambda x: jaxgrad.repeat(x, np.arange(4), 1, total_repeat_length=2**31), x)

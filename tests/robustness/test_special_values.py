@@ -1,0 +1,108 @@
+"""NaN, infinities, signed zeros and subnormals come out as in XLA, and only where they belong."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgrad
+from tests.harness import Runner, assert_same, dtype_name, with_vjp
+
+COUNTS = np.arange(37) % 5
+# The op, the shapes of its operands, and its kernels.
+OPS = {
+    "tile": (lambda x: jaxgrad.tile(x, (3, 7)), [(5, 3)], ["expand", "reduce"]),
+    "repeat": (lambda x: jaxgrad.repeat(x, 19, 1), [(9, 21)], ["expand", "reduce"]),
+    "ragged": (lambda x: jaxgrad.repeat(x, COUNTS, 0), [(37, 3)], ["ragged_expand", "segment_sum"]),
+    "multiply": (jaxgrad.multiply, [(41, 21), (41, 1)], ["multiply", "multiply_grad"]),
+    "outer product": (jaxgrad.multiply, [(41, 1, 3), (7, 3)], ["multiply", "multiply_grad"]),
+    "hermitian": (
+        lambda x: jaxgrad.hermitian_complete(x, 21, (0, 1)),
+        [(9, 11)],
+        ["mirror", "fold"],
+    ),
+    "pool": (lambda x: jaxgrad.avg_pool2d(x, 3, 2, 1), [(40, 9, 21)], ["pool", "pool_grad"]),
+    "pool with gaps": (lambda x: jaxgrad.avg_pool1d(x, 2, 5), [(3, 400)], ["pool", "pool_grad"]),
+    "adaptive": (
+        lambda x: jaxgrad.adaptive_avg_pool2d(x, (4, 5)),
+        [(40, 9, 21)],
+        ["pool", "pool_grad"],
+    ),
+}
+
+
+def compare(kernels, name, dtype, values):
+    """Yields the kernels' and XLA's results, for operands that `values(shape)` fills."""
+    op, shapes, calls = OPS[name]
+    operands = [values(shape).astype(dtype) for shape in shapes]
+    dout = values(jax.eval_shape(op, *operands).shape).astype(dtype)
+    [wanted] = Runner("xla")(with_vjp(op), dout, *operands, calls=[])
+    for results in kernels(with_vjp(op), dout, *operands, calls=calls):
+        for got, want in zip(results, wanted, strict=True):
+            yield got.astype(np.float32), want.astype(np.float32)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, jnp.bfloat16], ids=dtype_name)
+@pytest.mark.parametrize("name", OPS)
+def test_nan_and_infinity_reach_only_what_depends_on_them(kernels, name, dtype):
+    rng = np.random.default_rng(0)
+
+    def values(shape):
+        x = np.ones(shape)
+        x.flat[rng.choice(x.size, 3, replace=False)] = np.nan, np.inf, -np.inf
+        return x
+
+    for got, want in compare(kernels, name, dtype, values):
+        assert 0 < np.isfinite(want).sum() < want.size or name == "outer product"
+        np.testing.assert_array_equal(*(np.where(np.isfinite(x), 0, x) for x in (got, want)))
+
+
+def test_products_and_copies_keep_the_sign_of_zero_and_sums_start_from_plus_zero(kernels):
+    zeros, ones = np.full((40, 21), -0.0, np.float32), np.ones((40, 1), np.float32)
+
+    def f(ops, x, y):
+        return (
+            with_vjp(ops.multiply)(x, jnp.abs(x) + 1, y),
+            ops.multiply(x, y),
+            with_vjp(lambda y: ops.tile(y, (1, 21)))(x, -0.0 * y),
+        )
+
+    wanted = jax.jit(f, static_argnums=0)(jnp, zeros, ones)
+    calls = ["multiply", "multiply", "multiply_grad", "expand", "reduce"]
+    for results in kernels(lambda x, y: f(jaxgrad, x, y), zeros, ones, calls=calls):
+        jax.tree.map(assert_same, results, wanted)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="XLA keeps subnormals on a GPU")
+@pytest.mark.parametrize("kernels", ["kernel"], indirect=True)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, jnp.bfloat16], ids=dtype_name)
+@pytest.mark.parametrize("name", ["tile", "ragged", "multiply", "pool with gaps"])
+def test_subnormals_are_flushed_or_kept_as_in_xla(kernels, name, dtype):
+    tiny = float(jnp.finfo(dtype).smallest_normal) / 4
+    for got, want in compare(kernels, name, dtype, lambda shape: np.full(shape, tiny)):
+        np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("kernels", ["kernel"], indirect=True)
+def test_every_float16_survives_a_product_with_one(kernels):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    for factor in np.float16([1, 1.001, 0.333]):
+        with np.errstate(all="ignore"):
+            want = (halves.astype(np.float32) * np.float32(factor)).astype(np.float16)
+        for got in kernels(jaxgrad.multiply, halves, factor, calls=["multiply"]):
+            np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("kernels", ["kernel"], indirect=True)
+@pytest.mark.parametrize("width", [1, 100])
+def test_a_sum_of_1e8_terms_is_at_least_as_accurate_as_xlas(kernels, width):
+    terms = np.random.default_rng(0).random((10**8 // width, width), np.float32)
+    exact = terms.sum(0, dtype=np.float64, keepdims=True)
+
+    def total(ops, terms):
+        return with_vjp(lambda x: ops.tile(x, (len(terms), 1)))(terms, terms[:1])[1]
+
+    native = np.asarray(jax.jit(total, static_argnums=0)(jnp, terms))
+    for got in kernels(lambda terms: total(jaxgrad, terms), terms, calls=["reduce"]):
+        assert np.abs(got - exact).max() <= np.abs(native - exact).max()

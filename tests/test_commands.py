@@ -1,0 +1,85 @@
+"""`make demo`, `python -m jaxgrad` and `python -m bench`, at small sizes."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import bench.__main__
+import jaxgrad.__main__
+from bench import cases
+from examples import demo
+
+
+def test_the_demo_learns_as_jnp_does_and_times_every_op(capsys):
+    ours, plain = demo.main(small=True)
+    assert ours[-1] < ours[0] / 2
+    np.testing.assert_allclose(ours, plain, rtol=1e-3)
+    output = capsys.readouterr().out
+    for kernel in ("expand", "reduce", "multiply", "multiply_grad", "reverse", "pool", "pool_grad"):
+        assert f"jaxgrad_{kernel}_v1" in output
+    assert output.count("| backward |") == 6
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    first = jax.local_devices()[:1]
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: first)
+
+
+def test_the_self_check_passes(one_device, capsys):
+    assert jaxgrad.__main__.main() == 0
+    assert capsys.readouterr().out.count(": ok") == 6
+
+
+def test_the_self_check_fails_if_a_kernel_differs(one_device, monkeypatch, capsys):
+    def wrong(x):
+        return x * (1.01 if jaxgrad._config.resolve(None) == "kernel" else 1)
+
+    monkeypatch.setattr(jaxgrad.__main__, "_OPS", {"wrong": wrong})
+    assert jaxgrad.__main__.main() == 1
+    assert "wrong: DIFFERS" in capsys.readouterr().out
+
+
+def run_bench(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["bench", *map(str, arguments)])
+    bench.__main__.main()
+
+
+def test_the_benchmark_saves_a_run_and_compares_two(monkeypatch, tmp_path, capsys):
+    path = tmp_path / "run.json"
+    options = [
+        "--op",
+        "tile",
+        "--match",
+        "(16,32) float32",
+        "--against",
+        "jnp",
+        "xla",
+        "--rounds",
+        1,
+    ]
+    run_bench(monkeypatch, *options, "--out", path)
+    run = json.loads(path.read_text())
+    assert [(row["pass"], *row["seconds"]) for row in run["ops"]] == [
+        (p, "kernel", "xla", "jnp") for p in ("forward", "backward")
+    ]
+
+    for row in run["ops"]:
+        row["seconds"]["kernel"] /= 4
+    (tmp_path / "faster.json").write_text(json.dumps(run))
+    capsys.readouterr()
+    run_bench(monkeypatch, "--compare", path, tmp_path / "faster.json")
+    assert (
+        capsys.readouterr().out.splitlines()[-1].replace(" ", "")
+        == "|geometricmean|4.00x|1.00x|1.00x|"
+    )
+
+
+def test_the_benchmark_stops_at_a_wrong_result(monkeypatch, tmp_path):
+    case = cases.Case("flip", "wrong", ((8,),), np.float32, jaxgrad.flip, lambda x: x, None)
+    monkeypatch.setattr(bench.__main__, "all_cases", lambda: [case])
+    with pytest.raises(SystemExit, match="jnp gave a wrong result"):
+        run_bench(monkeypatch, "--against", "jnp", "--out", tmp_path / "run.json")

@@ -1,0 +1,39 @@
+"""Runs the manual's snippets, and follows its links."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import jaxgrad
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+def test_the_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": page.stem}
+    for snippet in snippets(page):
+        for library in {"flax", "equinox"} & set(
+            re.findall(r"^(?:from|import) (\w+)", snippet, re.M)
+        ):
+            pytest.importorskip(library)
+        exec(compile(snippet, page.name, "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_and_the_readme_leave_nothing_out():
+    reference, readme = (ROOT / "docs/api.md").read_text(), PAGES[0].read_text()
+    assert [name for name in jaxgrad.__all__ if not re.search(rf"\b{name}\b", reference)] == []
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
