@@ -17,7 +17,7 @@ Parameters = dict[str, jax.Array]
 
 
 def denoise(lib: Any, p: Parameters, x: jax.Array) -> jax.Array:
-    """`lib` is jaxgrad, or the same functions in plain JAX. `x` is (batch, depth, height, width, 1)."""
+    """`lib` is jaxgrad, or its functions in plain JAX. `x` is (batch, depth, height, width, 1)."""
     h = jnp.tanh(x @ p["lift"] + lib.tile(p["texture"], (SIDE // 4,) * 3 + (1,)))
     h = lib.multiply(h, p["gain"])
     coarse = lib.avg_pool3d(h, (3, 3, 3), (2, 2, 2), 1, channels_last=True)

@@ -1,4 +1,4 @@
-"""`python -m jaxgrad`: reports the build, and checks every kernel against XLA on each local device."""
+"""`python -m jaxgrad`: reports the build, and checks each kernel against XLA on each device."""
 
 import platform
 import sys

@@ -8,7 +8,7 @@ import pytest
 
 import jaxgrad
 from jaxgrad import _kernels
-from tests.dropin import processes
+from tests import processes
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -65,10 +65,10 @@ def _divided(spec: Pooling, sums: jax.Array) -> jax.Array:
     real = jnp.finfo(sums.dtype).dtype
     constant, tables = float(spec.divisor or 1), []
     for axis, windows in spec.axes if spec.divisor == 0 else ():
-        table = windows.divisors(spec.count_padding)
-        if isinstance(table, np.ndarray) and table.min() == table.max():
-            constant *= float(table[0])
+        if windows.divides_by_window(spec.count_padding):
+            constant *= windows.window
         else:
+            table = windows.divisors(spec.count_padding)
             tables.append(_along(axis, sums.ndim, jnp.asarray(table.astype(real))))
     divisor = math.prod(tables, start=jnp.asarray(constant, real))
     if jnp.iscomplexobj(sums):
@@ -97,13 +97,12 @@ def _sliding_sums(
     )
 
 
-def _range_sums(x: jax.Array, axis: int, begin: Any, end: Any) -> jax.Array:
+def _range_sums(x: jax.Array, axis: int, begin: Any, end: Any, longest: int) -> jax.Array:
     """For each i, the sum of x[begin[i]:end[i]] along the axis."""
-    longest = max(int((end - begin).max()), 1) if isinstance(end, np.ndarray) else x.shape[axis]
-    if isinstance(end, np.ndarray) and _sums.is_short(longest):
+    if _sums.is_short(longest):
 
-        def term(index: np.ndarray) -> jax.Array:
-            rows = x.at[(slice(None),) * axis + (np.minimum(index, x.shape[axis] - 1),)]
+        def term(index: Any) -> jax.Array:
+            rows = x.at[(slice(None),) * axis + (index.clip(max=x.shape[axis] - 1),)]
             return jnp.where(
                 _along(axis, x.ndim, index < end), rows.get(mode="promise_in_bounds"), 0
             )
@@ -129,7 +128,7 @@ def _pool_xla(spec: Pooling, x: jax.Array) -> jax.Array:
     sums = x.sum(whole, accumulator(x.dtype), keepdims=True)
     for axis, w in spec.axes:
         if _is_irregular(w):
-            sums = _range_sums(sums, axis, *w.elements())
+            sums = _range_sums(sums, axis, *w.elements(), w.most_elements())
         elif not w.is_global:
             sums = _sliding_sums(sums, axis, w.window, w.stride, w.pad_low, w.end - w.size)
     return _divided(spec, sums).astype(x.dtype)
@@ -168,7 +167,7 @@ def _pool_grad_xla(spec: Pooling, dout: jax.Array) -> jax.Array:
     shares = _divided(spec, dout.astype(accumulator(dout.dtype)))
     for axis, w in reversed(spec.axes):
         if _is_irregular(w):
-            shares = _range_sums(shares, axis, *w.holders())
+            shares = _range_sums(shares, axis, *w.holders(), w.most_holders())
         elif not w.is_global:
             shares = _spread(shares, axis, w)
     return jnp.broadcast_to(shares.astype(dout.dtype), spec.unpooled(dout.shape))

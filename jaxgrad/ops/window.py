@@ -5,8 +5,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.core import min_dim
 
 from jaxgrad._arguments import is_static
+
+# Tables up to this long are constants. Longer ones are computed by the program, if JAX's integers
+# are wide enough for that.
+_SMALL_TABLE = 2**16
+# No constant is ever longer than this, so that tracing cannot exhaust memory.
+_LARGEST_TABLE = 2**25
 
 
 @dataclass(frozen=True)
@@ -41,9 +48,37 @@ class Windows:
 
     def _positions(self, length: int) -> tuple[Any, Any]:
         """The array library for this axis's tables, and 0, 1, ... in it."""
-        if is_static(self.size, self.count):
+        if not is_static(self.size, self.count):
+            return jnp, jnp.arange(length)
+        padded = self.pad_low + self.size + self.pad_high + self.window + self.stride
+        largest = padded if self.window else (self.size + 1) * (self.count + 1)
+        fits = largest <= np.iinfo(jnp.result_type(int)).max
+        if length <= (_SMALL_TABLE if fits else _LARGEST_TABLE):
             return np, np.arange(length, dtype=np.int64)
+        if not fits:
+            raise ValueError(
+                f"avg_pool: without x64, XLA cannot index {self.count} uneven windows over an axis "
+                f"of {self.size}; enable x64 or use implementation='kernel'"
+            )
         return jnp, jnp.arange(length)
+
+    def most_elements(self) -> int:
+        """An upper bound on the elements of a window."""
+        return min_dim(self.window or -(-(self.size - 1) // self.count) + 1, self.size)
+
+    def most_holders(self) -> int:
+        """An upper bound on the windows that hold an element."""
+        if self.window:
+            return min_dim(-(-self.window // self.stride), self.count)
+        return min_dim(-(-(self.count - 1) // self.size) + 1, self.count)
+
+    def divides_by_window(self, count_padding: bool) -> bool:
+        """Whether this axis's factor in every divisor is the window's size."""
+        if self.window == 0 or not is_static(self.end, self.size):
+            return False
+        if count_padding:
+            return self.end <= self.size + self.pad_high
+        return self.pad_low == 0 and self.end <= self.size
 
     def elements(self) -> tuple[Any, Any]:
         """For each window, the first element that it holds and the one past its last."""

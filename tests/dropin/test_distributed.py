@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgrad
-from tests.dropin import processes
+from tests import processes
 from tests.dropin.cases import assert_close
 from tests.harness import custom_calls, noise
 

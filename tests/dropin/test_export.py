@@ -11,8 +11,7 @@ import pytest
 from jax import export
 
 import jaxgrad
-from tests import oracle
-from tests.dropin import processes
+from tests import oracle, processes
 from tests.dropin.cases import CASES, assert_close, each_case, evaluated, gradient, real
 from tests.harness import noise, with_vjp
 

@@ -12,7 +12,7 @@ import pytest
 
 import jaxgrad
 from jaxgrad import _backends, _cpu
-from tests.dropin import processes
+from tests import processes
 from tests.harness import custom_calls
 
 PACKAGE = Path(jaxgrad.__file__).parent

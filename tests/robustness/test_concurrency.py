@@ -1,7 +1,6 @@
 """Calls from many threads and devices give the same bits, and never deadlock or leak."""
 
 import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,11 +10,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from tests import processes
 from tests.harness import custom_calls, noise
 from tests.robustness.workload import digest, every_kernel, operand
-
-ROOT = Path(__file__).parents[2]
-TIMEOUT = 600
 
 
 def test_eight_threads_and_many_independent_calls_get_the_same_bits():
@@ -23,19 +20,18 @@ def test_eight_threads_and_many_independent_calls_get_the_same_bits():
     program = jax.jit(partial(every_kernel, copies=4)).lower(x).compile()
     assert len(custom_calls(program)) == 4 * 12
     with ThreadPoolExecutor(8) as threads:
-        digests = set(threads.map(lambda _: digest(program(x)), range(16), timeout=TIMEOUT))
+        digests = set(
+            threads.map(lambda _: digest(program(x)), range(16), timeout=processes.TIMEOUT_S)
+        )
     assert digests == {digest(program(x))}
 
 
 def test_the_bits_do_not_depend_on_the_devices_or_the_thread_pool():
-    def run(devices, pool):
-        command = [sys.executable, "-m", "tests.robustness.workload", str(devices)]
-        settings = os.environ | {"PJRT_NPROC": str(pool), "JAX_PLATFORMS": "cpu"}
-        return subprocess.check_output(
-            command, cwd=ROOT, env=settings, text=True, timeout=TIMEOUT
-        ).split()
-
-    [first], *others = (run(*setting) for setting in [(1, 1), (2, 2), (8, 13)])
+    runs = [
+        processes.start("-m", "tests.robustness.workload", devices, PJRT_NPROC=str(pool))
+        for devices, pool in [(1, 1), (2, 2), (8, 13)]
+    ]
+    [first], *others = (processes.output_of(run).split() for run in runs)
     assert others == [[first], [first]]
 
 

@@ -1,5 +1,7 @@
 """Past a limit comes a quick refusal, or XLA. docs/limits.md states them."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +28,7 @@ def test_too_many_axes_go_through_xla_or_are_refused():
 def test_huge_arguments_cost_nothing_to_trace_and_lower(implementation):
     def f(x):
         y = jaxgrad.repeat(jaxgrad.tile(x, 2**40), 2**10, 1)
-        return jaxgrad.avg_pool1d(y, 10**9, 7, 5, count_include_pad=False).sum()
+        return jaxgrad.avg_pool1d(y, 10**9, 7, 5).sum()
 
     with jaxgrad.default_implementation(implementation):
         lowered = jax.jit(jax.value_and_grad(f)).lower(jnp.ones((1, 2)))
@@ -47,6 +49,35 @@ def test_a_huge_stride_takes_one_window(run):
     both = with_vjp(lambda x: jaxgrad.avg_pool1d(x, 2, 2**59))
     for y, dx in run(both, np.float32([[2]]), np.float32([[1, 3, 9]]), calls=["pool", "pool_grad"]):
         assert (y.tolist(), dx.tolist()) == ([[2]], [[1, 1, 0]])
+
+
+def test_uneven_divisors_of_a_huge_axis_need_x64_in_xla():
+    def lower():
+        f = partial(
+            jaxgrad.avg_pool1d,
+            kernel_size=3,
+            padding=1,
+            count_include_pad=False,
+            implementation="xla",
+        )
+        return jax.jit(f).lower(jax.ShapeDtypeStruct((1, 2**40), jnp.float32))
+
+    with pytest.raises(ValueError, match="enable x64"):
+        lower()
+    with jax.enable_x64(True):
+        assert len(lower().as_text()) < 10**5
+
+
+def test_long_axes_with_uneven_windows(run):
+    x = np.ones((1, 300001), np.float32)
+
+    def f(x):
+        return jaxgrad.avg_pool1d(x, 3, 2, 1, count_include_pad=False), jaxgrad.adaptive_avg_pool1d(
+            x, 70001
+        )
+
+    for means in run(f, x, calls=["pool"] * 2):
+        np.testing.assert_allclose(np.concatenate(means, 1), 1, rtol=1e-6)
 
 
 def test_sizes_past_the_limits_are_refused():

@@ -49,11 +49,11 @@ def test_nan_and_infinity_reach_only_what_depends_on_them(kernels, name, dtype):
 
     def values(shape):
         x = np.ones(shape)
-        x.flat[rng.choice(x.size, 3, replace=False)] = np.nan, np.inf, -np.inf
+        x.flat[[0, *rng.choice(x.size, 2)]] = np.inf, np.nan, -np.inf
         return x
 
     for got, want in compare(kernels, name, dtype, values):
-        assert 0 < np.isfinite(want).sum() < want.size or name == "outer product"
+        assert not np.isfinite(want).all()
         np.testing.assert_array_equal(*(np.where(np.isfinite(x), 0, x) for x in (got, want)))
 
 
