@@ -60,7 +60,7 @@ def step(
 
 def main(small: bool) -> dict[str, float]:
     """Trains both versions, and gives each one's accuracy on volumes that it has not seen."""
-    size, blocks, growth, steps = (6, 1, 8, 40) if small else (24, 2, 16, 40)
+    size, blocks, growth, steps = (6, 1, 8, 40) if small else (16, 2, 12, 30)
     batch, (unseen, answers) = (striped_volumes(12, size, seed) for seed in range(2))
     accuracies = {}
     for name, pool in (("jaxgrad", jaxgrad.avg_pool), ("flax", nnx.avg_pool)):
