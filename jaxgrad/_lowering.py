@@ -6,10 +6,12 @@ import math
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import ad, mlir
 
@@ -182,13 +184,18 @@ def _function(
 
 def lower(
     rules: Rules,
-    platform: str,
     ctx: mlir.LoweringRuleContext,
     *operands: Any,
     spec: Spec,
     implementation: Choice,
 ) -> Any:
     looks = rules.depends_on_origin and implementation == "auto"
-    site = Site.of(ctx, platform, origin_of(operands[0]) if looks else Origin.UNKNOWN)
-    f = _function(rules, spec, implementation, site, ctx)
+    origin = origin_of(operands[0]) if looks else Origin.UNKNOWN
+    versions = {
+        platform: _function(rules, spec, implementation, Site.of(ctx, platform, origin), ctx)
+        for platform in ctx.platforms or ctx.module_context.platforms
+    }
+    f, *others = versions.values()
+    if others:  # A rule for each platform would do, but JAX 0.11.2 fails on uncached ones.
+        f = partial(lax.platform_dependent, **versions)
     return mlir.lower_fun(f, multiple_results=True)(ctx, *operands)

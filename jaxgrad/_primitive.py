@@ -43,10 +43,8 @@ def define(rules: Rules) -> Primitive:
     primitive = _primitive(rules.name, rules.types, rules.full_operands)
     primitive.multiple_results = rules.multiple_results
     RULES[primitive] = rules
-    mlir.register_lowering(primitive, partial(_lowering.lower, rules, "other"))
-    for platform in ("cpu", "cuda"):
-        lowering = partial(_lowering.lower, rules, platform)
-        mlir.register_lowering(primitive, lowering, platform, cacheable=not rules.depends_on_origin)
+    lowering = partial(_lowering.lower, rules)
+    mlir.register_lowering(primitive, lowering, cacheable=not rules.depends_on_origin)
     return primitive
 
 
