@@ -19,6 +19,7 @@ class Backend:
 
     module: ModuleType
     prefix: str = "jaxgrad_"
+    stores_offsets: bool = True  # Whether it keeps the running sum of a repeat's counts in scratch.
 
 
 # For each platform, its back end or the reason that it has none.
@@ -122,7 +123,7 @@ def _load_cpu() -> Backend | str:
                 f"got {name!r}"
             )
         module.use_instruction_set(name)
-    return register(Backend(module), "cpu")
+    return register(Backend(module, stores_offsets=False), "cpu")
 
 
 def _load_cuda() -> Backend | str:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -50,6 +50,7 @@ class KernelCall:
     results: tuple[Buffer, ...]
     attributes: tuple[tuple[str, tuple[int, ...]], ...] = ()
     scratch_bytes: int | None = None  # None for a kernel that has no scratch result.
+    offset_bytes: int = 0  # The part of that which only a back end that stores offsets needs.
 
     @property
     def nbytes(self) -> int:
@@ -78,7 +79,10 @@ class KernelCall:
     ) -> list[jax.Array]:
         """Makes `op`'s call. With several `parts`, XLA may split it along every leading axis."""
         views = [x.reshape(view.shape) for x, view in zip(operands, self.operands, strict=True)]
-        results = _custom_call(op).bind(*views, call=self, prefix=backend.prefix, parts=parts)
+        call = self
+        if self.scratch_bytes and not backend.stores_offsets:
+            call = replace(self, scratch_bytes=self.scratch_bytes - self.offset_bytes)
+        results = _custom_call(op).bind(*views, call=call, prefix=backend.prefix, parts=parts)
         return results[: len(self.results)]
 
 

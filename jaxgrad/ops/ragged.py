@@ -130,6 +130,7 @@ def _call(name: str, spec: Segments, x: Any, counts: Any, length: int, sums: int
         (Buffer.like(x, replaced(x.shape, spec.axis, length)),),
         attributes(axis=spec.axis),
         offsets + subtotals + sums,
+        offset_bytes=offsets + subtotals,
     )
 
 

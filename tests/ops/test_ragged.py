@@ -1,5 +1,7 @@
 """`repeat` with a count for each element."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,6 +113,17 @@ def test_each_example_has_its_own_counts(run):
                 oracle.segment_sum(g, lengths, 1) for g in (wide(dout[b]), abs(wide(dout[b])))
             )
             assert_rounded(dx[b], exact, magnitude, jnp.float32)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU stores an offset for each count")
+def test_many_counts_take_no_memory_of_their_own():
+    def backward(dout, x, counts):
+        op = partial(jaxgrad.repeat, total_repeat_length=dout.size, implementation="kernel")
+        return jax.vjp(lambda x: op(x, counts), x)[1](dout)
+
+    x, counts = (jax.ShapeDtypeStruct((10**7,), dtype) for dtype in (jnp.float32, jnp.int32))
+    memory = jax.jit(backward).lower(x, x, counts).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * x.size / 10
 
 
 def test_narrow_counts_do_not_wrap(run):

@@ -1,0 +1,95 @@
+"""Installs into clean environments outside the checkout. Each case compiles the kernels."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.test_docs import ROOT, snippets
+
+RUNTIMES = r"linux-vdso|ld-linux|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so"
+
+
+def run(*command, cwd, **variables):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("JAXGRAD_")} | variables
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def find_python(version):
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
+    for path in [*pyenv.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]:
+        if path:
+            return path
+    pytest.skip(f"needs Python {version}")
+
+
+def check_wheel(wheel, folder):
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+        modules = [archive.extract(name, folder) for name in names if name.endswith(".so")]
+    assert {"jaxgrad/py.typed", "jaxgrad/_cpu.pyi", "jaxgrad/_cuda.pyi"} <= set(names)
+    assert all(name.startswith("jaxgrad") for name in names)
+    assert modules
+    for module in modules:
+        exported = run("nm", "-D", "--defined-only", "-j", module, cwd=folder).split()
+        assert exported == [f"PyInit_{Path(module).name.split('.')[0]}"]
+        libraries = run("ldd", module, cwd=folder).splitlines()
+        assert [line for line in libraries if not re.search(RUNTIMES, line)] == []
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize(
+    ("source", "version", "compiler", "with_nvcc"),
+    [
+        ("wheel", "3.11", "g++", True),
+        ("sdist", "3.13", "clang++", False),
+        ("git", "3.13", "g++", False),
+    ],
+)
+def test_a_clean_install_works(source, version, compiler, with_nvcc, tmp_path):
+    for tool in [compiler, *["nvcc"] * with_nvcc]:
+        if not shutil.which(tool):
+            pytest.skip(f"needs {tool}")
+    run(find_python(version), "-m", "venv", "env", cwd=tmp_path)
+    # An nvcc that does not work must be passed over as if there were none.
+    settings = {"CXX": compiler} | ({} if with_nvcc else {"CUDACXX": shutil.which("false")})
+
+    def python(*arguments):
+        return run(tmp_path / "env/bin/python", *arguments, cwd=tmp_path, **settings)
+
+    package = f"git+{ROOT.as_uri()}"
+    if source != "git":
+        run("git", "clone", ROOT, "checkout", cwd=tmp_path)
+        python("-m", "pip", "install", "build")
+        python("-m", "build", f"--{source}", "--outdir", "dist", "checkout")
+        [package] = (tmp_path / "dist").iterdir()
+        shutil.rmtree(tmp_path / "checkout")
+    if source == "wheel":
+        check_wheel(package, tmp_path / "unpacked")
+    python("-m", "pip", "install", package)
+
+    report = python("-m", "jaxgrad")
+    assert report.count(": ok") >= 6
+    assert ("cuda kernels: loaded" in report) == with_nvcc
+    python("-c", snippets(ROOT / "README.md")[0])
+
+
+def test_a_missing_compiler_says_what_to_do(tmp_path):
+    cmake = shutil.which(
+        "cmake", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    )
+    if not cmake:
+        pytest.skip("needs cmake")
+    environment = os.environ | {"CXX": str(tmp_path / "no-such-compiler")}
+    done = subprocess.run(
+        [cmake, "-S", ROOT, "-B", tmp_path], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode != 0
+    assert "jaxgrad needs a C++20 compiler" in done.stderr
