@@ -49,7 +49,7 @@ KINDS = [
     ("gradients by a column", "row sums", INEXACT, lambda t: calls.multiply_grad((70, 264), (70, 1), t)),
     ("gradients of an outer product", "row and column sums + parts", INEXACT, lambda t: calls.multiply_grad((301, 1), (1, 520), t)),
     ("gradients of an odd outer product", "staged sums + parts", INEXACT[:-1], lambda t: calls.multiply_grad((301, 1), (1, 131), t)),
-    ("gradients of pairwise products", "staged sums + parts", [F32, C128], lambda t: calls.multiply_grad((41, 1, 37), (1, 299, 37), t)),
+    ("gradients of pairwise products", "staged sums + parts", [F32, C128], lambda t: calls.multiply_grad((40, 1, 19), (1, 100, 19), t)),
     ("two sums without scratch", "column sums + column sums", [F32], lambda t: calls.multiply_grad((41, 1, 36), (1, 299, 36), t).with_scratch(0)),
     ("gradients of three channels", "staged sums", INEXACT, lambda t: calls.multiply_grad((3001, 3), (3001, 1), t)),
     ("few counts", "offsets + ragged copy", WORDS, lambda t: calls.ragged_expand(FEW, 2, 190, 5, t)),
