@@ -12,10 +12,11 @@ from jax.extend.core import Var
 from jaxgrad._config import Choice
 from jaxgrad._optimize.expansions import EXPANSIONS, REDUCTIONS
 from jaxgrad._optimize.flips import FLIPS
-from jaxgrad._optimize.graph import Graph, Op
+from jaxgrad._optimize.graph import Graph, Op, without_units
 from jaxgrad._optimize.memory import Memory
 from jaxgrad._optimize.pools import POOLS
 from jaxgrad._tracing import type_of
+from jaxgrad.ops.pooling import avg_pool_p
 from jaxgrad.ops.product import multiply_grad_p, multiply_p
 from jaxgrad.ops.ragged import ragged_repeat_grad_p, ragged_repeat_p
 
@@ -43,17 +44,21 @@ def place(graph: Graph, memory: Memory, default: Choice, in_loop: bool) -> dict[
         memory.store(view.atom for view in op.operands + op.results)
 
     def is_free(op: Op) -> bool:
-        return _is_in_memory(op, memory) and not (in_loop and _size(op) < _LARGE)
+        small_in_loop = in_loop and _size(op) < _LARGE
+        return not (_extra_arrays(op, memory) or small_in_loop or _scales_by_constant(op, graph))
 
     for op in singles:
-        if op.primitive in _SLOW_IN_XLA or _is_unsafe_flip(op, memory):
+        if _pools_globally(op):  # Its gradient is a broadcast, which "auto" lets XLA fuse.
+            taken[op] = "auto"
+        elif op.primitive in _SLOW_IN_XLA or _is_unsafe_flip(op, memory):
             take(op)
     for op in filter(is_free, singles):
-        taken[op] = "alone"
+        if not (op.primitive is avg_pool_p and _pools_globally(op)):
+            taken[op] = "alone"
 
     # What these store is no reason for a product before them to stop XLA fusing with its readers.
     for op in singles:
-        if _is_large_sum(op, graph) and graph.is_backward(graph.equation_of(op)):
+        if _is_large_sum(op, graph, memory) and graph.is_backward(graph.equation_of(op)):
             take(op)
 
     # "auto" leaves these to XLA too, but a `jax.grad` around `optimize` then gets the kernel.
@@ -75,25 +80,39 @@ def _as_told(op: Op, memory: Memory, default: Choice) -> Choice | None:
     return "alone" if _is_unsafe_flip(op, memory) else None
 
 
+def _pools_globally(op: Op) -> bool:
+    return op.primitive in POOLS and all(windows.is_global for _, windows in op.spec.axes)
+
+
 def _is_unsafe_flip(op: Op, memory: Memory) -> bool:
     """XLA:CPU can fuse a reversal into an in-place update of the array that it is still reading."""
     return op.primitive in FLIPS and memory.feeds_update(op.results[0].atom)
 
 
-def _is_in_memory(op: Op, memory: Memory) -> bool:
+def _extra_arrays(op: Op, memory: Memory) -> int:
+    """How many large arrays would be written to memory only for the kernel."""
     minor = _size(op) // _MINOR
     views = op.operands + op.results
-    return all(memory.is_stored(view.atom) or math.prod(view.shape) <= minor for view in views)
+    return sum(math.prod(view.shape) > minor and not memory.is_stored(view.atom) for view in views)
 
 
-def _is_large_sum(op: Op, graph: Graph) -> bool:
+def _scales_by_constant(op: Op, graph: Graph) -> bool:
+    """XLA does that in place, where a kernel needs a second buffer."""
+    constants = (graph.constant(view.atom) for view in op.operands)
+    return op.primitive is multiply_p and any(value is not None for value in constants)
+
+
+def _is_large_sum(op: Op, graph: Graph, memory: Memory) -> bool:
     """XLA:CPU hands such a sum to a library, which reads its operands from memory too."""
-    sums = op.primitive in REDUCTIONS or (
-        op.primitive is multiply_grad_p and any(any(term.summed) for term in op.spec.terms)
-    )
-    # The cotangent of a sum is a broadcast, which XLA never builds.
-    dout = op.operands[0].atom
-    return sums and _is_large_and_real(op) and type_of(graph.origin(dout)[0]).size == dout.aval.size
+    of_products = op.primitive is multiply_grad_p and any(any(t.summed) for t in op.spec.terms)
+    if not (of_products or op.primitive in REDUCTIONS) or not _is_large_and_real(op):
+        return False
+    dout = op.operands[0]
+    if type_of(graph.origin(dout.atom)[0]).size < dout.atom.aval.size:
+        return False  # The cotangent of a sum is a broadcast, which XLA never builds.
+    # For a sum over copies, XLA writes one array of products rather than both factors.
+    over_copies = without_units(dout.shape) != without_units(dout.atom.aval.shape)
+    return not over_copies or _extra_arrays(op, memory) <= 1
 
 
 def _transposes_to_large_sum(op: Op) -> bool:

@@ -51,6 +51,7 @@ FUSED_AWAY = {
     "a product that is computed on": lambda ops, x: ops.multiply(x, x[0]) + 1,
     "a repeat in a product": lambda ops, x: x * ops.repeat(x[:, :16], 32, -1) + 1,
     "a tile in a sum": lambda ops, x: (jnp.sin(ops.tile(x[:32, :32], (16, 16))) * x).sum(),
+    "a product with a constant": lambda ops, x: ops.multiply(x @ x, 0.5),
     "a flip": lambda ops, x: ops.flip(x, 0) + x,
 }
 
@@ -165,3 +166,13 @@ def test_gradients_written_by_hand_share_a_call_too():
 def test_a_cotangent_that_is_a_broadcast_is_never_built():
     step = jax.grad(lambda x: jnp.tile(x, (16, 16)).sum())
     assert ours(jaxgrad.optimize(step), X[:32, :32]) == []
+
+
+@on_cpu
+def test_the_gradient_of_global_pooling_is_left_to_fuse():
+    def loss(x):
+        return (jnp.sin(x) * sum_pool(x, (1, 512), (1, 512))).sum()
+
+    for f in jax.grad(jaxgrad.optimize(loss)), jaxgrad.optimize(jax.grad(loss)):
+        assert "avg_pool_grad" in ours(f, X)
+        assert "pool_grad" not in kernels(f, X)
