@@ -26,7 +26,7 @@ def origin_of(value: Any, depth: int = _MAX_DEPTH) -> Origin:
     """`value` is an MLIR value, in a lowering rule that is not cached."""
     owner = value.owner
     if isinstance(owner, ir.Block):
-        function = owner.owner.operation
+        function: Any = owner.owner.operation
         is_main = function.name == "func.func" and function.attributes["sym_name"].value == "main"
         return Origin.MEMORY if is_main else Origin.UNKNOWN
     op = owner.operation
