@@ -115,4 +115,4 @@ def test_one_sum_of_more_than_2_to_the_31_terms(call):
 def test_a_sum_of_10_to_the_8_terms_is_accurate(size):
     y = np.random.default_rng(0).random(size, F32)
     [total], _ = calls.run(calls.reduce((1,), (size,), F32), [y])
-    assert total.item() == pytest.approx(y.sum(dtype=np.float64), rel=2 * np.finfo(F32).eps)
+    assert total.item() == pytest.approx(y.sum(dtype=np.float64), rel=2.0**-22)
