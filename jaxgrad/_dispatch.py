@@ -19,6 +19,7 @@ _MIN_BYTES_AGAINST_SLOW_XLA = 64 << 10
 _MANY_COPIES = 16
 
 _FUSES = False, "XLA can fuse it with its neighbours"
+_IN_MEMORY = True, "its cotangent is in memory already"
 
 
 def kernel_wins(call: KernelCall, platform: str, alone: bool, origin: Origin) -> Verdict:
@@ -52,27 +53,23 @@ def _for_sum_of_copies(call: KernelCall, origin: Origin) -> Verdict:
     [dout], [dx] = call.operands, call.results
     if origin is Origin.BROADCAST:
         return False, "its cotangent is a broadcast, which XLA never builds"
-    few_rows = dout.size < _MANY_COPIES * dx.size and dx.shape[-1] == dout.shape[-1]
-    if origin is Origin.UNKNOWN and dout.dtype == jnp.float32 and few_rows:
-        return _FUSES
-    return True, "XLA's sums are slower"
+    if dout.dtype != jnp.float32 or dx.shape[-1] != dout.shape[-1]:
+        return True, "XLA sums quickly only over float32 rows"
+    many = dout.size >= _MANY_COPIES * dx.size
+    if origin is Origin.MEMORY or (origin is Origin.MATRIX_PRODUCT and many):
+        return _IN_MEMORY
+    return _FUSES
 
 
 def _for_multiply_grad(call: KernelCall, origin: Origin) -> Verdict:
-    dout, *factors = call.operands
+    dout = call.operands[0]
     if origin is Origin.MEMORY:
-        return True, "its cotangent is in memory already"
+        return _IN_MEMORY
     if all(result.size == dout.size for result in call.results):
         return _FUSES
     if dout.dtype.itemsize == 2:
         return True, "XLA would build float32 copies for its sums"
-    if origin is Origin.BROADCAST:
-        return False, "its cotangent is a broadcast, which XLA never builds"
-    # XLA does without the full array in an outer product, and keeps a complex one in two parts.
-    outer = all(array.size < dout.size for array in (*factors, *call.results))
-    if outer or jnp.issubdtype(dout.dtype, jnp.complexfloating):
-        return _FUSES
-    return True, "XLA would build the products before it sums them"
+    return _IN_MEMORY if origin is Origin.MATRIX_PRODUCT else _FUSES
 
 
 def _on_gpu(call: KernelCall) -> Verdict:

@@ -10,6 +10,7 @@ from jax.extend.mlir import ir
 class Origin(enum.Enum):
     UNKNOWN = enum.auto()  # XLA may fuse its producer into the op.
     MEMORY = enum.auto()  # It is in memory whatever the op does.
+    MATRIX_PRODUCT = enum.auto()  # It is in memory, unless XLA folds a plain sum into the product.
     BROADCAST = enum.auto()  # XLA would never write it out, as for the gradient of a sum.
 
 
@@ -27,11 +28,16 @@ def origin_of(value: Any, depth: int = _MAX_DEPTH) -> Origin:
     owner = value.owner
     if isinstance(owner, ir.Block):
         function: Any = owner.owner.operation
-        is_main = function.name == "func.func" and function.attributes["sym_name"].value == "main"
+        is_main = (
+            function.name == "func.func"
+            and ir.StringAttr(function.attributes["sym_name"]).value == "main"
+        )
         return Origin.MEMORY if is_main else Origin.UNKNOWN
     op = owner.operation
     if op.name in ("stablehlo.custom_call", "stablehlo.fft", "stablehlo.convolution"):
         return Origin.MEMORY
+    if op.name == "stablehlo.dot_general":
+        return Origin.MATRIX_PRODUCT
     if op.name == "stablehlo.broadcast_in_dim" and _size(op.operands[0]) < _size(value):
         return Origin.BROADCAST
     if depth > 0 and op.name in ("stablehlo.reshape", "stablehlo.broadcast_in_dim"):
