@@ -4,6 +4,7 @@ A custom call is a fusion barrier: its operands and results must be written to m
 for an op inside a program comes from whole training steps, not from the op's own speed.
 """
 
+import jax
 import jax.numpy as jnp
 
 from jaxgrad._kernels import KernelCall
@@ -13,12 +14,15 @@ Verdict = tuple[bool, str]
 
 # Below this much traffic, a kernel's set-up and the fusion that it prevents outweigh its speed.
 _MIN_BYTES = 512 << 10
-# XLA is so slow at pooling, at repeats by counts and at short sums that kernels win far sooner.
-_MIN_BYTES_AGAINST_SLOW_XLA = 64 << 10
+# XLA is so slow at sums along the last axis that the kernel wins far sooner.
+_MIN_BYTES_FOR_SHORT_SUMS = 64 << 10
 # With fewer copies of whole rows than this, XLA folds their sum into a matrix product before it.
 _MANY_COPIES = 16
+# Before 0.12, XLA often folds elementwise ops into a float32 sum, and then beats a kernel.
+_XLA_FOLDS_INTO_SUMS = jax.__version_info__ < (0, 12)
 
 _FUSES = False, "XLA can fuse it with its neighbours"
+_NOT_FLOAT32_ROWS = True, "XLA sums quickly only over float32 rows"
 _IN_MEMORY = True, "its cotangent is in memory already"
 
 
@@ -32,21 +36,22 @@ def kernel_wins(call: KernelCall, platform: str, alone: bool, origin: Origin) ->
 
 def _on_cpu(call: KernelCall, alone: bool, origin: Origin) -> Verdict:
     kernel = call.name.rsplit("_v", 1)[0]
-    if kernel == "reverse":
-        return True, "XLA:CPU can miscompile a flip"
-    slow_in_xla = kernel in ("pool", "pool_grad", "ragged_expand", "segment_sum")
-    slow_in_xla |= kernel == "reduce" and call.results[0].shape[-1] == 1
-    if call.nbytes < (_MIN_BYTES_AGAINST_SLOW_XLA if slow_in_xla else _MIN_BYTES):
+    global_pooling = kernel in ("pool", "pool_grad") and _pools_globally(call)
+    if not global_pooling and kernel not in ("expand", "reduce", "multiply", "multiply_grad"):
+        # It can fuse these into an in-place update of the array that they are still reading.
+        return True, f"XLA:CPU {'' if kernel == 'reverse' else 'is slower and '}can miscompile it"
+    short_sums = kernel == "reduce" and call.results[0].shape[-1] == 1
+    if call.nbytes < (_MIN_BYTES_FOR_SHORT_SUMS if short_sums else _MIN_BYTES):
         return False, "it is too small to gain from a kernel"
     if alone:
         return True, "it has no neighbour to fuse with"
-    if kernel in ("expand", "multiply") or (kernel == "pool_grad" and _pools_globally(call)):
-        return _FUSES
     if kernel == "reduce":
         return _for_sum_of_copies(call, origin)
     if kernel == "multiply_grad":
         return _for_multiply_grad(call, origin)
-    return True, "XLA takes several passes for it"
+    if kernel == "pool" and call.operands[0].dtype != jnp.float32:
+        return _NOT_FLOAT32_ROWS
+    return _FUSES
 
 
 def _for_sum_of_copies(call: KernelCall, origin: Origin) -> Verdict:
@@ -54,22 +59,33 @@ def _for_sum_of_copies(call: KernelCall, origin: Origin) -> Verdict:
     if origin is Origin.BROADCAST:
         return False, "its cotangent is a broadcast, which XLA never builds"
     if dout.dtype != jnp.float32 or dx.shape[-1] != dout.shape[-1]:
-        return True, "XLA sums quickly only over float32 rows"
-    many = dout.size >= _MANY_COPIES * dx.size
-    if origin is Origin.MEMORY or (origin is Origin.MATRIX_PRODUCT and many):
+        return _NOT_FLOAT32_ROWS
+    if origin is Origin.MEMORY:
         return _IN_MEMORY
-    return _FUSES
+    if dout.size < _MANY_COPIES * dx.size:
+        return _FUSES
+    return _for_long_sums(origin)
 
 
 def _for_multiply_grad(call: KernelCall, origin: Origin) -> Verdict:
-    dout = call.operands[0]
+    dout, *factors = call.operands
     if origin is Origin.MEMORY:
         return _IN_MEMORY
     if all(result.size == dout.size for result in call.results):
         return _FUSES
     if dout.dtype.itemsize == 2:
         return True, "XLA would build float32 copies for its sums"
-    return _IN_MEMORY if origin is Origin.MATRIX_PRODUCT else _FUSES
+    # XLA does without the full array in an outer product, and keeps a complex one in two parts.
+    outer = all(array.size < dout.size for array in (*factors, *call.results))
+    if outer or jnp.issubdtype(dout.dtype, jnp.complexfloating) or origin is Origin.BROADCAST:
+        return _FUSES
+    return _for_long_sums(origin)
+
+
+def _for_long_sums(origin: Origin) -> Verdict:
+    if origin is Origin.MATRIX_PRODUCT:
+        return _IN_MEMORY
+    return _FUSES if _XLA_FOLDS_INTO_SUMS else (True, "XLA would build its terms before their sum")
 
 
 def _on_gpu(call: KernelCall) -> Verdict:

@@ -4,6 +4,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxgrad
@@ -11,6 +12,7 @@ import jaxgrad
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="this is the CPU's rule")
 
 LARGE = (512, 512)
+FROM_0_12 = jax.__version_info__ >= (0, 12)
 
 
 def kernels_in(f, *shapes, dtype=jnp.float32):
@@ -20,7 +22,11 @@ def kernels_in(f, *shapes, dtype=jnp.float32):
     return re.findall(r"custom_call @jaxgrad_(\w+)_v\d", text)
 
 
-def gradient(op, loss=lambda y: jnp.sum(jnp.abs(y) ** 2)):
+def sines(y):
+    return jnp.sum(jnp.sin(y))
+
+
+def gradient(op, loss=sines):
     return lambda *args: jax.grad(lambda args: loss(op(*args)).astype(jnp.float32))(args)
 
 
@@ -42,52 +48,69 @@ def test_a_call_on_concrete_arrays_has_nothing_to_fuse_with(monkeypatch):
     assert taken == ["expand_v1"]
 
 
-def test_flip_takes_the_kernel_at_every_size():
-    assert kernels_in(jaxgrad.flip, (2,)) == ["reverse"]
+MOVERS = {
+    "reverse": lambda x: jaxgrad.flip(x, 1),
+    "pool": lambda x: jaxgrad.adaptive_avg_pool1d(x[:, :3], 6),
+    "mirror": lambda x: jaxgrad.hermitian_complete(x[:, :4], 6, 1),
+    "ragged_expand": lambda x: jaxgrad.repeat(x, np.array([3, 2, 1, 0, 0, 0]), 1),
+}
 
 
-def test_pooling_takes_the_kernel_unless_it_is_tiny():
-    halve = gradient(lambda x: jaxgrad.avg_pool1d(x, 2))
-    assert kernels_in(halve, LARGE) == ["pool", "pool_grad"]
-    assert kernels_in(halve, (4, 4)) == []
+@pytest.mark.parametrize("kernel", MOVERS)
+def test_what_xla_could_miscompile_takes_the_kernel_at_every_size(kernel):
+    def write_back(x):
+        x = x * 2
+        return x.at[1:].set(MOVERS[kernel](x[1:])).reshape(1, 3, 6)
+
+    x = jnp.arange(18.0).reshape(3, 6)
+    assert kernels_in(write_back, x.shape) == [kernel]
+    with jaxgrad.default_implementation("auto"):
+        np.testing.assert_array_equal(jax.jit(write_back)(x), write_back(x))
 
 
-def test_the_gradient_of_global_pooling_is_a_broadcast_to_fuse():
-    assert kernels_in(gradient(lambda x: jaxgrad.adaptive_avg_pool1d(x, 1)), LARGE) == ["pool"]
+@pytest.mark.parametrize(("dtype", "want"), [(jnp.float32, []), (jnp.bfloat16, ["pool"])])
+def test_global_pooling_is_a_plain_sum_and_its_gradient_a_broadcast(dtype, want):
+    mean = gradient(lambda x: jaxgrad.adaptive_avg_pool1d(x, 1))
+    assert kernels_in(mean, (1024, 512), dtype=dtype) == want
+
+
+def squares_of_a_product(y):
+    return jnp.sum((y @ jnp.ones((y.shape[-1], 8), y.dtype)) ** 2)
 
 
 @pytest.mark.parametrize(
-    ("count", "axis", "dtype", "want"),
+    ("count", "axis", "dtype", "loss", "want"),
     [
-        (4, 0, jnp.float32, []),
-        (32, 0, jnp.float32, ["reduce"]),
-        (4, 1, jnp.float32, ["reduce"]),
-        (4, 0, jnp.bfloat16, ["reduce"]),
+        (32, 0, jnp.float32, sines, ["reduce"] * FROM_0_12),
+        (4, 0, jnp.float32, squares_of_a_product, []),
+        (32, 0, jnp.float32, squares_of_a_product, ["reduce"]),
+        (4, 1, jnp.float32, sines, ["reduce"]),
+        (4, 0, jnp.bfloat16, sines, ["reduce"]),
     ],
 )
-def test_only_a_few_float32_copies_of_rows_are_summed_by_xla(count, axis, dtype, want):
-    assert (
-        kernels_in(gradient(lambda x: jaxgrad.repeat(x, count, axis)), LARGE, dtype=dtype) == want
-    )
+def test_xla_keeps_the_float32_sums_of_rows_that_it_can_fuse(count, axis, dtype, loss, want):
+    f = gradient(lambda x: jaxgrad.repeat(x, count, axis), loss)
+    assert kernels_in(f, LARGE, dtype=dtype) == want
 
 
 @pytest.mark.parametrize(
-    ("shapes", "dtype", "want"),
+    ("other", "dtype", "loss", "want"),
     [
-        ((LARGE, (512,)), jnp.float32, ["multiply_grad"]),
-        ((LARGE, LARGE), jnp.float32, []),
-        (((512, 1), (512,)), jnp.float32, []),
-        (((512, 1), (512,)), jnp.float16, ["multiply_grad"]),
-        ((LARGE, (512,)), jnp.complex64, []),
+        ((512,), jnp.float32, sines, ["multiply_grad"] * FROM_0_12),
+        ((512,), jnp.float32, squares_of_a_product, ["multiply_grad"]),
+        ((512,), jnp.float16, sines, ["multiply_grad"]),
+        (LARGE, jnp.float16, sines, []),
     ],
 )
-def test_multiplys_gradient_takes_the_kernel_for_real_sums(shapes, dtype, want):
-    assert kernels_in(gradient(jaxgrad.multiply), *shapes, dtype=dtype) == want
+def test_multiplys_gradient_takes_the_kernel_for_sums_that_xla_cannot_fuse(
+    other, dtype, loss, want
+):
+    assert kernels_in(gradient(jaxgrad.multiply, loss), LARGE, other, dtype=dtype) == want
 
 
 @pytest.mark.parametrize("loss", [jnp.sum, jnp.mean, lambda y: (3 * y).sum(0).max()])
 def test_a_cotangent_that_is_a_broadcast_is_never_built(loss):
-    assert kernels_in(gradient(lambda x: jaxgrad.tile(x, (8, 8)), loss), LARGE) == []
+    assert kernels_in(gradient(lambda x: jaxgrad.repeat(x, 8, 1), loss), LARGE) == []
     assert kernels_in(gradient(jaxgrad.multiply, loss), LARGE, (512,)) == []
 
 

@@ -31,7 +31,9 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    links = re.findall(
+        r"\]\((?!https?:)([^)#]+)", re.sub(r"`+.*?`+", "", page.read_text(), flags=re.S)
+    )
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 

@@ -137,30 +137,30 @@ def _pool_xla(spec: Pooling, x: jax.Array) -> jax.Array:
 def _spread(shares: jax.Array, axis: int, w: Windows) -> jax.Array:
     """Gives each element the sum of the shares of the windows that hold it.
 
-    The padded axis is cut into rows of one stride. An element in row q is held by window q and the
-    few before it: one more in the row's first `window % stride` places than in the others.
+    The axis is cut into rows of one stride, from its first element so that they line up with
+    shards. Place p of row q is held by windows q + first to q + last, which change at most twice.
     """
-    if w.stride == 1:
-        return _sliding_sums(
-            shares, axis, w.window, 1, w.window - 1 - w.pad_low, w.size + w.pad_low - w.count
-        )
-    rows = -(-(w.pad_low + w.size) // w.stride)
-    fewer, extra = divmod(w.window, w.stride)
+    low = w.pad_low if is_static(w.pad_low) else 0  # Symbolic padding becomes part of the rows.
+    start = w.pad_low - low
+    rows = -(-(start + w.size) // w.stride)
 
-    def held_by(count: int) -> Any:
-        if count == 0:
-            return 0
-        return jnp.expand_dims(
-            _sliding_sums(shares, axis, count, 1, count - 1, rows - w.count), axis + 1
+    def held_at(place: int) -> jax.Array:
+        first, last = (
+            (place + low - w.window) // w.stride + 1,
+            (place + low) // w.stride,
         )
+        if first > last:
+            return jnp.zeros((), shares.dtype)
+        sums = _sliding_sums(shares, axis, last - first + 1, 1, -first, rows + last - w.count)
+        return jnp.expand_dims(sums, axis + 1)
 
     places = _along(axis + 1, shares.ndim + 1, jnp.arange(w.stride))
-    grid = (
-        jnp.where(places < extra, held_by(fewer + 1), held_by(fewer)) if extra else held_by(fewer)
-    )
-    grid = jnp.broadcast_to(grid, replaced(grid.shape, axis + 1, w.stride))
-    padded = grid.reshape(replaced(shares.shape, axis, rows * w.stride))
-    return lax.slice_in_dim(padded, w.pad_low, w.pad_low + w.size, axis=axis)
+    grid = held_at(0)
+    for place in sorted({-low % w.stride, (w.window - low) % w.stride} - {0}):
+        grid = jnp.where(places < place, grid, held_at(place))
+    grid = jnp.broadcast_to(grid, (*shares.shape[:axis], rows, w.stride, *shares.shape[axis + 1 :]))
+    whole_rows = grid.reshape(replaced(shares.shape, axis, rows * w.stride))
+    return lax.slice_in_dim(whole_rows, start, start + w.size, axis=axis)
 
 
 def _pool_grad_xla(spec: Pooling, dout: jax.Array) -> jax.Array:

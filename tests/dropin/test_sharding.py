@@ -297,6 +297,10 @@ MIXING = {
     "repeat": (lambda x: jaxgrad.repeat(x, 3, 1), lambda x: jnp.repeat(x, 3, 1)),
     "ragged repeat": (lambda x: jaxgrad.repeat(x, RAGGED, 1), lambda x: jnp.repeat(x, RAGGED, 1)),
     "halving": (lambda x: jaxgrad.avg_pool(x, (2,), (2,)), lambda x: window_means(x, 2, 2, 0)),
+    "overlapping windows": (
+        lambda x: jaxgrad.avg_pool(x, (3,), (2,), [(1, 1)]),
+        lambda x: window_means(x, 3, 2, 1),
+    ),
     "smoothing": (
         lambda x: jaxgrad.avg_pool(x, (3,), padding="SAME"),
         lambda x: window_means(x, 3, 1, 1),

@@ -88,7 +88,7 @@ def test_a_default_of_xla_leaves_only_pooling_to_rewrite():
 
 
 LOSSES = {
-    "multiply_grad": (lambda x, y: jnp.sin(jnp.cos(x) * y).sum(), [X, ROW]),
+    "multiply_grad": (lambda x, y: jnp.sin((jnp.cos(x) * y) @ X.T[:, :8] / 64).sum(), [X, ROW]),
     "reduce": (lambda x: (jnp.tile(x, (16, 16)) @ X).max(0).sum(), [X[:32, :32]]),
     "pool_grad": (lambda x: jnp.sin(sum_pool(jnp.cos(x), (3, 3), (2, 2)) / 9).sum(), [X]),
     "segment_sum": (lambda x: jnp.sin(jnp.repeat(x, np.arange(len(X)) % 3, 0)).sum(), [X]),
