@@ -282,10 +282,13 @@ class Trials {
         window = kind == 1 ? 1 : kind == 2 ? n : 1 + below(kind == 3 ? n + 2 : 5);
         stride = kind == 1 ? 1 : std::max(below(3) ? 1 + below(3) : window + below(2), window / 8);
         if (kind > 2 && below(2)) low = below(window), high = below(window);
+        // flax allows windows that lie wholly in the padding, where a mean of no elements is NaN.
+        if (kind == 7 && (count_padding || divisor)) low += below(9), high += below(9);
         if (low + n + high < window) window = n, low = high = 0;
         const int64_t room = low + n + high - window, last = below(3) ? room : room + stride - 1;
-        for (int64_t start = -low; start + low <= last && start < n; start += stride) {
-          const int64_t begin = std::max<int64_t>(start, 0), end = std::min(start + window, n);
+        for (int64_t start = -low; start + low <= (start < n ? last : room); start += stride) {
+          const int64_t begin = std::clamp<int64_t>(start, 0, n),
+                        end = std::clamp<int64_t>(start + window, 0, n);
           windows[axis].push_back(
               {begin, end,
                count_padding ? std::min(start + window, n + high) - start : end - begin});

@@ -50,9 +50,9 @@ LaneProgram<R> LaneProgram<R>::compile(const Ranges& ranges, int64_t width, int6
       return program;
   }
   const int64_t rows = block_of(ranges.period());
-  if (2 * width > kStep || rows > piece || !worthwhile(rows) ||
-      ranges.unclipped(0).size() > kMaxTaps)
-    return {};
+  if (2 * width > kStep || rows > piece || !worthwhile(rows)) return {};
+  // Past the axis's ends, windows and strides can be of any length.
+  if (ranges.unclipped(0).size() > kMaxTaps || ranges.advance(rows) > kMaxTaps * kStep) return {};
   return for_block(ranges, width, rows, true);
 }
 

@@ -47,7 +47,8 @@ class Ranges {
 
   // An upper bound on the sources of any `count` neighbouring outputs.
   int64_t reach(int64_t count) const {
-    return std::min(ceil_div((count - 1) * pace_ + high_ - low_, scale_), sources);
+    return std::min(ceil_div((std::min(count, outputs) - 1) * pace_ + high_ - low_, scale_),
+                    sources);
   }
 
   // About how many outputs past the end of a range still need one of its sources.

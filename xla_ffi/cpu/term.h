@@ -69,8 +69,10 @@ class Term {
     Loops loops;
     loops.blocks = box.size[steps_.axis];
     loops.steps = ceil_div(loops.blocks, steps_.blocks);
+    // Only kStands reads a standing b with a check on its end.
+    const bool unchecked = a_.in_place && (b_.stride != 0 || motion_ == Motion::kStands);
     loops.whole =
-        a_.in_place ? std::min(a_.whole_steps(loops.blocks), b_.whole_steps(loops.blocks)) : 0;
+        unchecked ? std::min(a_.whole_steps(loops.blocks), b_.whole_steps(loops.blocks)) : 0;
     for (int i = steps_.axis + 1; i < axes_.rank; ++i) {
       if (axes_.stride[i]) {
         loops.kept.add(box.size[i], {a_axes_.stride[i], b_axes_.stride[i], axes_.stride[i]});
