@@ -19,7 +19,7 @@ _MIN_BYTES_FOR_SHORT_SUMS = 64 << 10
 # With fewer copies of whole rows than this, XLA folds their sum into a matrix product before it.
 _MANY_COPIES = 16
 # Before 0.12, XLA often folds elementwise ops into a float32 sum, and then beats a kernel.
-_XLA_FOLDS_INTO_SUMS = jax.__version_info__ < (0, 12)
+XLA_FOLDS_INTO_SUMS = jax.__version_info__ < (0, 12)
 
 _FUSES = False, "XLA can fuse it with its neighbours"
 _NOT_FLOAT32_ROWS = True, "XLA sums quickly only over float32 rows"
@@ -85,7 +85,7 @@ def _for_multiply_grad(call: KernelCall, origin: Origin) -> Verdict:
 def _for_long_sums(origin: Origin) -> Verdict:
     if origin is Origin.MATRIX_PRODUCT:
         return _IN_MEMORY
-    return _FUSES if _XLA_FOLDS_INTO_SUMS else (True, "XLA would build its terms before their sum")
+    return _FUSES if XLA_FOLDS_INTO_SUMS else (True, "XLA would build its terms before their sum")
 
 
 def _on_gpu(call: KernelCall) -> Verdict:

@@ -48,14 +48,19 @@ class Memory:
         self._updating = _feeding_updates(jaxpr.eqns, updating)
         self._stored: set[Var] = set()
         self.store((*jaxpr.constvars, *inputs, *outputs))
+        self._written: set[Var] = set()
         for eqn in filter(_is_unfused, jaxpr.eqns):
             self.store((*eqn.invars, *eqn.outvars))
+            self._written.update(eqn.outvars)
 
     def store(self, atoms: Iterable[Any]) -> None:
         self._stored.update(self._buffers.get(var, var) for var in _variables(atoms))
 
     def is_stored(self, atom: Any) -> bool:
         return not isinstance(atom, Var) or self._buffers.get(atom, atom) in self._stored
+
+    def is_unfused_result(self, atom: Any) -> bool:
+        return isinstance(atom, Var) and self._buffers.get(atom, atom) in self._written
 
     def feeds_update(self, var: Var) -> bool:
         return var in self._updating

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from jaxgrad._config import Choice
+from jaxgrad._dispatch import XLA_FOLDS_INTO_SUMS
 from jaxgrad._optimize.expansions import EXPANSIONS, REDUCTIONS
 from jaxgrad._optimize.flips import FLIPS
 from jaxgrad._optimize.graph import Graph, Op, without_units
@@ -59,7 +60,10 @@ def place(graph: Graph, memory: Memory, default: Choice, in_loop: bool) -> dict[
     # What these store is no reason for a product before them to stop XLA fusing with its readers.
     for op in singles:
         if _is_large_sum(op, graph, memory) and graph.is_backward(graph.equation_of(op)):
-            take(op)
+            if _may_fold_into_sum(op, memory):
+                taken.setdefault(op, "auto")
+            else:
+                take(op)
 
     # "auto" leaves these to XLA too, but a `jax.grad` around `optimize` then gets the kernel.
     for op in singles:
@@ -113,6 +117,13 @@ def _is_large_sum(op: Op, graph: Graph, memory: Memory) -> bool:
     # For a sum over copies, XLA writes one array of products rather than both factors.
     over_copies = without_units(dout.shape) != without_units(dout.atom.aval.shape)
     return not over_copies or _extra_arrays(op, memory) <= 1
+
+
+def _may_fold_into_sum(op: Op, memory: Memory) -> bool:
+    """Whether this XLA may compute the sum's terms as it adds them, and so beat a kernel."""
+    atoms = [view.atom for view in op.operands]
+    fusible = atoms[0].aval.dtype == jnp.float32 and not any(map(memory.is_unfused_result, atoms))
+    return XLA_FOLDS_INTO_SUMS and fusible
 
 
 def _transposes_to_large_sum(op: Op) -> bool:
