@@ -8,7 +8,9 @@ import pytest
 
 import jaxgrad
 
-# The sharding tests need four. Everything else runs on the first.
+# Several workers share a GPU, and the first would otherwise take most of its memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The sharding tests need four devices. Everything else runs on the first.
 jax.config.update("jax_num_cpu_devices", 4)
 
 

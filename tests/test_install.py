@@ -82,11 +82,9 @@ def test_a_clean_install_works(source, version, compiler, with_nvcc, tmp_path):
 
 
 def test_a_missing_compiler_says_what_to_do(tmp_path):
-    cmake = shutil.which(
-        "cmake", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    )
+    cmake = shutil.which("cmake", path=Path(sys.executable).parent)
     if not cmake:
-        pytest.skip("needs cmake")
+        pytest.skip("needs cmake in this environment")
     environment = os.environ | {"CXX": str(tmp_path / "no-such-compiler")}
     done = subprocess.run(
         [cmake, "-S", ROOT, "-B", tmp_path], env=environment, capture_output=True, text=True
