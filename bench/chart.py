@@ -42,5 +42,5 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
     panels[0].set_yticks(range(len(families)), [family for family, _ in families])
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.suptitle(title, fontsize=9)
+    figure.suptitle(title, fontsize=7, wrap=True)
     figure.savefig(path, dpi=120)

@@ -1,5 +1,6 @@
 """What jaxgrad costs before any kernel runs: eager calls, tracing and compiling, and import."""
 
+import os
 import subprocess
 import sys
 import time
@@ -49,5 +50,9 @@ def measure(rounds: int) -> Iterator[dict[str, Any]]:
             "case": f"trace and compile the gradient of {name}",
             "seconds": timing.best_times(compiling, rounds),
         }
-    imports = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(3)]
+    cached = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # As an installed package is.
+    imports = [
+        float(subprocess.check_output([sys.executable, "-c", _IMPORT], env=cached))
+        for _ in range(4)
+    ]
     yield {"case": "import jaxgrad, after jax", "seconds": {"auto": min(imports)}}

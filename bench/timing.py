@@ -1,5 +1,6 @@
 """Best times from interleaved rounds, and the check that contenders agree."""
 
+import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -41,11 +42,15 @@ def jax_round(compiled: Callable[..., Any], args: Sequence[Any], *, host: bool =
 
 
 def best_times(contenders: Mapping[str, Round], rounds: int) -> dict[str, float]:
-    """Contenders take turns, so that a slow spell of the machine falls on them all."""
+    """Contenders take turns, so that a slow spell of the machine falls on them all.
+
+    The order changes, since whoever follows PyTorch's process finds the cores idle and cold.
+    """
+    order = random.Random(0)
     best = dict.fromkeys(contenders, float("inf"))
     spent = dict.fromkeys(contenders, 0.0)
     for _ in range(rounds):
-        for name, run in contenders.items():
+        for name, run in order.sample(list(contenders.items()), len(contenders)):
             if spent[name] < _ENOUGH_SECONDS * 2:
                 start = time.perf_counter()
                 best[name] = min(best[name], run())
