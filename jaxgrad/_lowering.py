@@ -62,6 +62,13 @@ class Site:
         exporting = ctx.module_context.lowering_parameters.for_export
         return cls(platform, partitioning, devices, exporting, origin)
 
+    def most_shards(self, avals: Sequence[ShapedArray]) -> tuple[int, ...]:
+        """For each axis, a multiple of the number of shards that it is cut into."""
+        mesh, entries = _sharding.mesh_of(avals), _sharding.common_partitions(avals)
+        if self.partitioning is Partitioning.EXPLICIT:
+            return tuple(_sharding.shard_count(mesh, entry) for entry in entries)
+        return (self.devices,) * len(entries)
+
 
 @dataclass(frozen=True)
 class Route:
@@ -164,6 +171,7 @@ def _function(
         return lambda *_: [ad.zeros_like_aval(aval) for aval in results]
 
     if taken.call is None:
+        spec = spec.partitioned(site.most_shards([*avals, *results]))
 
         def f(*operands: jax.Array) -> list[jax.Array]:
             with jax.named_scope(f"jaxgrad_{rules.name}"):

@@ -24,6 +24,10 @@ class Spec:
         """Whether a shard of the result needs more than the same shard of the operands."""
         raise NotImplementedError
 
+    def partitioned(self, shards: tuple[int, ...]) -> Self:
+        """The same op for the XLA version, where each axis may be cut into this many shards."""
+        return self
+
 
 @dataclass(frozen=True)
 class Rules:

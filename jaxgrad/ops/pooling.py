@@ -28,6 +28,8 @@ class Pooling(Spec):
     windows: tuple[Windows, ...]
     count_padding: bool = True
     divisor: int = 0  # What every sum is divided by, or 0 for the number of its terms.
+    # The axes whose shards may end within a stride. XLA would gather those to reshape them.
+    uneven: frozenset[int] = frozenset()
 
     @property
     def axes(self) -> list[tuple[int, Windows]]:
@@ -50,6 +52,13 @@ class Pooling(Spec):
 
     def mixes(self, axis: int) -> bool:
         return axis in dict(self.axes)
+
+    def partitioned(self, shards: tuple[int, ...]) -> Self:
+        def is_uneven(w: Windows, count: int) -> bool:
+            return count > 1 and w.stride > 1 and w.size % (count * w.stride) != 0
+
+        uneven = (i for i, w in self.axes if is_static(w.size) and is_uneven(w, shards[i]))
+        return dataclasses.replace(self, uneven=frozenset(uneven))
 
 
 # ---- XLA version
@@ -76,25 +85,36 @@ def _divided(spec: Pooling, sums: jax.Array) -> jax.Array:
     return sums / divisor
 
 
-def _sliding_sums(
-    x: jax.Array, axis: int, window: int, stride: int, low: int, high: int
-) -> jax.Array:
-    """Sums over windows of the padded axis. Negative padding cuts elements off."""
-    ones, nothing = (1,) * x.ndim, ((0, 0),) * x.ndim
-    if window == 1 and stride == 1:
-        return lax.pad(
-            x, np.zeros((), x.dtype), [(*pair, 0) for pair in replaced(nothing, axis, (low, high))]
-        )
-    if window == stride and _sums.is_short(window) and low == 0 and is_static(high) and high <= 0:
-        # Written out, windows that do not overlap fuse into one pass over all the axes.
-        count = (x.shape[axis] + high) // window
-        grid = (*x.shape[:axis], count, window, *x.shape[axis + 1 :])
-        rows = lax.slice_in_dim(x, 0, count * window, axis=axis).reshape(grid)
-        return _sums.of_slices(rows, axis + 1).squeeze(axis + 1)
-    sizes, strides = replaced(ones, axis, window), replaced(ones, axis, stride)
-    return lax.reduce_window(
-        x, np.zeros((), x.dtype), lax.add, sizes, strides, replaced(nothing, axis, (low, high))
-    )
+def _padded(x: jax.Array, axis: int, low: int, high: int, between: int = 0) -> jax.Array:
+    amounts = replaced(((0, 0, 0),) * x.ndim, axis, (low, high, between))
+    return lax.pad(x, np.zeros((), x.dtype), amounts)
+
+
+def _window_sums(x: jax.Array, axes: dict[int, Windows]) -> jax.Array:
+    if not axes:
+        return x
+    every = [axes.get(axis, Windows(n, n, window=1)) for axis, n in enumerate(x.shape)]
+    sizes, strides = [w.window for w in every], [w.stride for w in every]
+    padding = [(w.pad_low, w.end - w.size) for w in every]
+    return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, sizes, strides, padding)
+
+
+def _sliding_sums(x: jax.Array, axis: int, window: int, low: int, count: int) -> jax.Array:
+    """`count` windows at stride 1, from `low` before the first element. It may be negative."""
+    w = Windows(x.shape[axis], count, window, pad_low=low)
+    return _padded(x, axis, low, w.end - w.size) if window == 1 else _window_sums(x, {axis: w})
+
+
+def _are_short_rows(w: Windows) -> bool:
+    side_by_side = w.window == w.stride and w.pad_low == 0 and is_static(w.end - w.size)
+    return side_by_side and _sums.is_short(w.window) and w.end - w.size <= 0
+
+
+def _row_sums(x: jax.Array, axis: int, w: Windows) -> jax.Array:
+    """Written out, windows that lie side by side fuse into one pass over all the axes."""
+    grid = (*x.shape[:axis], w.count, w.window, *x.shape[axis + 1 :])
+    rows = lax.slice_in_dim(x, 0, w.end, axis=axis).reshape(grid)
+    return _sums.of_slices(rows, axis + 1).squeeze(axis + 1)
 
 
 def _range_sums(x: jax.Array, axis: int, begin: Any, end: Any, longest: int) -> jax.Array:
@@ -126,12 +146,19 @@ def _is_irregular(windows: Windows) -> bool:
 def _pool_xla(spec: Pooling, x: jax.Array) -> jax.Array:
     whole = [axis for axis, windows in spec.axes if windows.is_global]
     sums = x.sum(whole, accumulator(x.dtype), keepdims=True)
+    apart = {}  # Windows that share nothing gain nothing from a pass for each axis.
     for axis, w in spec.axes:
+        if w.is_global:
+            continue
         if _is_irregular(w):
             sums = _range_sums(sums, axis, *w.elements(), w.most_elements())
-        elif not w.is_global:
-            sums = _sliding_sums(sums, axis, w.window, w.stride, w.pad_low, w.end - w.size)
-    return _divided(spec, sums).astype(x.dtype)
+        elif _are_short_rows(w) and axis not in spec.uneven:
+            sums = _row_sums(sums, axis, w)
+        elif is_static(w.window, w.stride) and w.window <= w.stride:
+            apart[axis] = w
+        else:
+            sums = _window_sums(sums, {axis: w})
+    return _divided(spec, _window_sums(sums, apart)).astype(x.dtype)
 
 
 def _spread(shares: jax.Array, axis: int, w: Windows) -> jax.Array:
@@ -151,7 +178,7 @@ def _spread(shares: jax.Array, axis: int, w: Windows) -> jax.Array:
         )
         if first > last:
             return jnp.zeros((), shares.dtype)
-        sums = _sliding_sums(shares, axis, last - first + 1, 1, -first, rows + last - w.count)
+        sums = _sliding_sums(shares, axis, last - first + 1, -first, rows)
         return jnp.expand_dims(sums, axis + 1)
 
     places = _along(axis + 1, shares.ndim + 1, jnp.arange(w.stride))
@@ -163,13 +190,20 @@ def _spread(shares: jax.Array, axis: int, w: Windows) -> jax.Array:
     return lax.slice_in_dim(whole_rows, start, start + w.size, axis=axis)
 
 
+def _spread_by_dilation(shares: jax.Array, axis: int, w: Windows) -> jax.Array:
+    """As `_spread`, and slower, but XLA partitions it by exchanging only the shards' edges."""
+    low, high = w.window - 1 - w.pad_low, w.size - w.end + w.window - 1
+    return _sliding_sums(_padded(shares, axis, low, high, w.stride - 1), axis, w.window, 0, w.size)
+
+
 def _pool_grad_xla(spec: Pooling, dout: jax.Array) -> jax.Array:
     shares = _divided(spec, dout.astype(accumulator(dout.dtype)))
     for axis, w in reversed(spec.axes):
         if _is_irregular(w):
             shares = _range_sums(shares, axis, *w.holders(), w.most_holders())
         elif not w.is_global:
-            shares = _spread(shares, axis, w)
+            spread = _spread_by_dilation if axis in spec.uneven else _spread
+            shares = spread(shares, axis, w)
     return jnp.broadcast_to(shares.astype(dout.dtype), spec.unpooled(dout.shape))
 
 

@@ -340,6 +340,31 @@ def test_an_op_that_mixes_a_sharded_axis_needs_no_collective_that_jnp_does_not(n
     assert custom_calls(program("kernel", ours))
 
 
+@pytest.mark.parametrize(
+    ("size", "window", "stride", "padding"),
+    [(8, 3, 3, 0), (8, 4, 4, 0), (12, 5, 5, 0), (12, 3, 2, 1), (20, 2, 3, 0), (36, 5, 4, 2)],
+)
+@each_axis_type
+def test_shards_that_end_within_a_stride_are_not_gathered(size, window, stride, padding, kind):
+    def ours(x):
+        return jaxgrad.avg_pool(x, (window,), (stride,), [(padding, padding)])
+
+    def plain(x):
+        return window_means(x, window, stride, padding)
+
+    x = real(2, size, 3)
+    want = evaluated(lambda x: (plain(x), gradient(plain)(x)), x)
+    with jax.set_mesh(mesh := mesh_of(kind)):
+        sharded = put(mesh, x, P(None, "d"))
+        spec = P(None, None if want[0].shape[1] % 4 else "d")
+        native = jax.sharding.auto_axes(plain, out_sharding=spec) if kind == EXPLICIT else plain
+        program, native_program = (
+            compiled("auto", lambda x, f=f: (f(x), gradient(f)(x)), sharded) for f in (ours, native)
+        )
+        assert_close(program(sharded), want)
+    assert set(collectives(program)) <= set(collectives(native_program))
+
+
 def test_adaptive_bins_across_shards():
     x = real(2, 3, 12)
     with jax.set_mesh(mesh := mesh_of(EXPLICIT)):
