@@ -11,28 +11,20 @@ import jax.numpy as jnp
 import jaxgrad
 from bench import device_time
 from jaxgrad._config import Implementation
+from jaxgrad._measure import best_time
 
 # One round of one contender, giving its best seconds per call.
 Round = Callable[[], float]
 
-# Rounds are short and many, since a shared machine's slow spells last longer than a few calls. The
-# first call of each settles the caches and the allocator into the contender's own pattern.
+# Rounds are short and many, since a shared machine's slow spells last longer than a few calls.
 _ROUND_SECONDS = 0.004
-_MIN_CALLS = 2
 # A contender that has had this long is so slow that noise no longer matters.
 _ENOUGH_SECONDS = 1.0
 
 
 def one_round(call: Callable[[], Any]) -> float:
     """The best time of `call`, which must wait for its result."""
-    best, calls, start = float("inf"), 0, time.perf_counter()
-    while True:
-        before = time.perf_counter()
-        call()
-        now = time.perf_counter()
-        best, calls = min(best, now - before), calls + 1
-        if now - start > (_ROUND_SECONDS if calls >= _MIN_CALLS else _ENOUGH_SECONDS):
-            return best
+    return best_time(call, _ROUND_SECONDS, patience=_ENOUGH_SECONDS)
 
 
 def jax_round(compiled: Callable[..., Any], args: Sequence[Any], *, host: bool = False) -> Round:

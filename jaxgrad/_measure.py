@@ -21,7 +21,7 @@ _TURNS = 3
 # Long enough for the caches and the allocator to settle into one program's pattern.
 _TURN_SECONDS = 0.01
 
-# The first call of a turn finds the other program's data in the caches.
+# The first call of a turn finds the caches and the allocator as another program left them.
 _MIN_CALLS = 2
 
 
@@ -45,7 +45,8 @@ def seconds_and_limit(
     with jax.core.eval_context(), jax.set_mesh(None), jax.default_device(device):
         arrays = _sample(spec, operands)
         calls = [jax.jit(program).lower(*arrays).compile() for program in programs]
-        turns = [[_best_time(call, arrays) for call in calls] for _ in range(_TURNS)]
+        timed = [lambda call=call: jax.block_until_ready(call(*arrays)) for call in calls]
+        turns = [[best_time(call, _TURN_SECONDS) for call in timed] for _ in range(_TURNS)]
     seconds, *limit = map(min, zip(*turns, strict=True))
     return seconds, limit[0] if limit else None
 
@@ -61,10 +62,13 @@ def _sample(spec: Any, operands: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Arr
     return jax.block_until_ready(arrays)
 
 
-def _best_time(call: Callable[..., Any], arrays: Sequence[jax.Array]) -> float:
+def best_time(call: Callable[[], Any], seconds: float, patience: float = math.inf) -> float:
+    """The best time of `call`, repeated for `seconds`. A first call past `patience` is the last."""
     best, calls, start = math.inf, 0, time.perf_counter()
-    while calls < _MIN_CALLS or time.perf_counter() - start < _TURN_SECONDS:
+    while True:
         before = time.perf_counter()
-        jax.block_until_ready(call(*arrays))
-        best, calls = min(best, time.perf_counter() - before), calls + 1
-    return best
+        call()
+        now = time.perf_counter()
+        best, calls = min(best, now - before), calls + 1
+        if now - start > (seconds if calls >= _MIN_CALLS else patience):
+            return best
