@@ -11,13 +11,23 @@ from tests.harness import Runner
 
 
 @contextlib.contextmanager
-def _instruction_set(name):
-    previous = _cpu.instruction_set()
-    _cpu.use_instruction_set(name)
+def _build(variant):
+    """An instruction set, and the size from which results are written past the caches."""
+    previous = _cpu.instruction_set(), _cpu.bypass_bytes()
+
+    def use(name, bypass_bytes):
+        _cpu.use_instruction_set(name)
+        _cpu.set_bypass_bytes(bypass_bytes)
+
+    use(*variant)
     try:
         yield
     finally:
-        _cpu.use_instruction_set(previous)
+        use(*previous)
+
+
+_BUILDS = [(name, 2**62) for name in _cpu.instruction_sets()]
+_BUILDS += [(name, 0) for name in _cpu.instruction_sets() if name != "baseline"]
 
 
 # Where there is a GPU, "kernel" is the real thing.
@@ -31,7 +41,7 @@ def _runner(name):
         return Runner("kernel", compiling=emulator.as_cpu_kernels)
     if name == "kernel" and jax.default_backend() == "cpu":
         # The instruction set is chosen when a program runs, so one compilation serves them all.
-        return Runner("kernel", dict.fromkeys(_cpu.instruction_sets(), _instruction_set))
+        return Runner("kernel", dict.fromkeys(_BUILDS, _build))
     return Runner("kernel")
 
 

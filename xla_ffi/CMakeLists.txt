@@ -27,7 +27,7 @@ function(jaxgrad_add_cpu_build isa)
   target_compile_options(jaxgrad_cpu_${isa} PRIVATE -O2 -fno-tree-vectorize -fno-tree-slp-vectorize ${ARGN})
 endfunction()
 
-jaxgrad_add_cpu_objects(jaxgrad_cpu_common cpu/backend.cc cpu/threads.cc)
+jaxgrad_add_cpu_objects(jaxgrad_cpu_common cpu/backend.cc cpu/memory.cc cpu/threads.cc)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND NOT JAXGRAD_ONE_BUILD)
   target_compile_definitions(jaxgrad_cpu_common PRIVATE JAXGRAD_X86_BUILDS)
   jaxgrad_add_cpu_build(baseline -march=x86-64-v2 -O1)

@@ -1,5 +1,6 @@
 // jaxgrad._cpu: the CPU back end, on XLA's thread pool.
 #include "xla_ffi/cpu/backend.h"
+#include "xla_ffi/cpu/memory.h"
 #include "xla_ffi/module.h"
 
 namespace jaxgrad {
@@ -34,4 +35,6 @@ NB_MODULE(_cpu, module) {
   module.def("instruction_sets", jaxgrad::cpu::instruction_sets);
   module.def("instruction_set", jaxgrad::cpu::instruction_set);
   module.def("use_instruction_set", jaxgrad::cpu::use_instruction_set);
+  module.def("bypass_bytes", jaxgrad::cpu::bypass_bytes);
+  module.def("set_bypass_bytes", jaxgrad::cpu::set_bypass_bytes);
 }

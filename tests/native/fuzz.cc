@@ -9,23 +9,30 @@
 
 #include "tests/native/trials.h"
 #include "xla_ffi/cpu/backend.h"
+#include "xla_ffi/cpu/memory.h"
 #include "xla_ffi/plan/check.h"
 
 namespace jaxgrad::fuzz {
 namespace {
 
-// A new thread for each task. They may outlive the call, as those of XLA's pool do.
+// A new thread for each task. They may outlive the call, as those of XLA's pool do. XLA may also
+// run a task in the thread that schedules it, as this does if its count is `kInline`.
 class TestThreads final : public cpu::Threads {
  public:
+  static constexpr int64_t kInline = 8;
+
   explicit TestThreads(int64_t count) : count_(count) {}
   int64_t count() const override { return count_; }
   void schedule(std::function<void()> task) const override {
+    used_ = true;
+    if (count_ == kInline) return task();
     started_.emplace_back(std::move(task));
   }
-  bool were_used() const { return !started_.empty(); }
+  bool were_used() const { return used_; }
 
  private:
   const int64_t count_;
+  mutable bool used_ = false;
   mutable std::vector<std::jthread> started_;
 };
 
@@ -93,6 +100,8 @@ int main(int argc, char** argv) {
   int threaded = 0;
   for (int seed = first; seed < first + count; ++seed) {
     Trials trials(seed);
+    Tensor::start_lines = trials.below(2);
+    cpu::set_bypass_bytes(trials.below(4) ? 0 : INT64_MAX);
     Trial trial = trials.make(seed);
     Tensor scratch({DType::kOther, 1}, {trials.below(4) ? trials.below(1 << trials.below(19)) : 0},
                    16);

@@ -47,15 +47,21 @@ struct Type {
 
 class Tensor {
  public:
-  // It starts out as NaNs, and is aligned to its components and no further.
+  // Whether new tensors start a cache line, as XLA's buffers do.
+  static inline bool start_lines = false;
+
+  // It starts out as NaNs. Unless it starts a line, it is aligned to its components and no further.
   Tensor(Type type, Shape shape, int alignment = 0)
       : type(type),
         shape(std::move(shape)),
         bytes_(size_of(this->shape) * type.bytes),
-        lead_(kGuardBytes + (alignment ? alignment : type.real().bytes)),
-        storage_(lead_ + bytes_ + kGuardBytes, kPoison) {
+        storage_(kLineBytes + bytes_ + 2 * kGuardBytes, kPoison),
+        lead_(kGuardBytes + (start_lines
+                                 ? -reinterpret_cast<uintptr_t>(storage_.data()) % kLineBytes
+                             : alignment ? alignment
+                                         : type.real().bytes)) {
     ASAN_POISON_MEMORY_REGION(storage_.data(), lead_);
-    ASAN_POISON_MEMORY_REGION(data() + bytes_, kGuardBytes);
+    ASAN_POISON_MEMORY_REGION(data() + bytes_, storage_.size() - lead_ - bytes_);
   }
   Tensor(Tensor&&) = default;
   ~Tensor() { ASAN_UNPOISON_MEMORY_REGION(storage_.data(), storage_.size()); }
@@ -141,8 +147,11 @@ class Tensor {
     }
   }
 
-  const int64_t bytes_, lead_;
+  static constexpr int64_t kLineBytes = 64;
+
+  const int64_t bytes_;
   std::vector<uint8_t> storage_;
+  const int64_t lead_;
 };
 
 }  // namespace jaxgrad::fuzz

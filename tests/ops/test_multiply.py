@@ -29,6 +29,8 @@ KINDS = {
     "a weight for three columns": ((30011, 3), (3,)),
     "small alternating axes": ((50, 1, 3, 1, 2), (1, 41, 1, 2, 2)),
     "two scalars": ((), ()),
+    "five columns in a batch": ((7, 2003, 5), (7, 2003, 1)),
+    "short rows": ((5003, 21), (5003, 1)),
 }
 
 
@@ -48,6 +50,13 @@ def check(run, x, y):
         assert_rounded(product, exact, abs(exact), dout.dtype)
         magnitudes = assert_gradient(dx, x, dout, y), assert_gradient(dy, y, dout, x)
     return (product, dx, dy), (abs(exact), *magnitudes), dout
+
+
+@pytest.mark.parametrize("y", [(3, 70, 1056), (1056,), (3, 70, 1), ()], ids=str)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32], ids=dtype_name)
+@pytest.mark.parametrize("kernels", ["kernel"], indirect=True)
+def test_rows_of_whole_vectors(kernels, y, dtype):
+    check(kernels, noise((3, 70, 1056), dtype), noise(y, dtype, 1))
 
 
 @pytest.mark.parametrize("kind", KINDS)

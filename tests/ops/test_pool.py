@@ -39,6 +39,7 @@ KINDS = {
     "global": ((3, 5, 7, 30, 31), (7, 30, 31), (1, 1, 1), (0, 0, 0), {}),
     "global, channels last": ((3, 7, 10, 11, 24), (7, 10, 11), (1, 1, 1), (0, 0, 0), LAST),
     "many channels last": ((2, 9, 12, 13, 70), (3, 3, 3), (2, 2, 2), (0, 0, 0), LAST),
+    "whole vectors of channels": ((2, 9, 12, 13, 64), (3, 3, 3), (2, 2, 2), (1, 1, 1), LAST),
     "three channels last": ((2, 12, 31, 45, 3), (3, 3, 3), (2, 2, 2), (1, 1, 1), LAST),
     "a head of channels": ((2, 4, 7, 7, 1030), (2, 7, 7), (1, 1, 1), (0, 0, 0), LAST),
     "very many channels": ((3, 3, 4, 70001), (2, 2, 3), (1, 1, 1), (1, 1, 1), LAST | EXCLUDE),

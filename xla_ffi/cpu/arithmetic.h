@@ -128,7 +128,16 @@ class Divisor {
     divides_ = exactly && std::abs(std::frexp(divisor, &exponent)) != 0.5;
     by_ = static_cast<R>(divides_ ? divisor : 1 / divisor);
   }
-  JAXGRAD_INLINE Vector<R> operator()(Vector<R> v) const { return divides_ ? v / by_ : v * by_; }
+  JAXGRAD_INLINE Vector<R> operator()(Vector<R> v) const {
+    return divides_ ? apply<true>(v) : apply<false>(v);
+  }
+
+  // For loops that make the choice outside.
+  bool divides() const { return divides_; }
+  template <bool kDivides>
+  JAXGRAD_INLINE Vector<R> apply(Vector<R> v) const {
+    return kDivides ? v / by_ : v * by_;
+  }
 
  private:
   bool divides_ = false;

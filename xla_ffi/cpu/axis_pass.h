@@ -1,6 +1,7 @@
 // Range sums along one axis of a dense array (slabs, rows, width).
 #pragma once
 
+#include "xla_ffi/cpu/bypass.h"
 #include "xla_ffi/cpu/lane_program.h"
 #include "xla_ffi/cpu/sums.h"
 
@@ -12,10 +13,25 @@ struct Extent {
   Bounds<int64_t> sources, outputs;
 };
 
+// Prefetches the next tile's sources a little at a time, so that the memory does not stand idle
+// while this tile's passes work within the cache. They need not exist.
+struct Lookahead {
+  // For each vector that a pass writes. Any more would fill the processor's queue and stall it.
+  static constexpr int kPrefetches = kVectorBytes > 32 ? 2 : 1;
+
+  uintptr_t next, step;  // From one prefetch to the next, up to a cache line.
+
+  JAXGRAD_INLINE void fetch(int vectors) {
+#pragma GCC unroll 8
+    for (int i = 0; i < vectors * kPrefetches; ++i, next += step)
+      prefetch_at(reinterpret_cast<const std::byte*>(next), 0);
+  }
+};
+
 template <typename R>
 class AxisPass {
   using V = Vector<R>;
-  static constexpr int64_t kStep = kLanes<R>;
+  static constexpr int64_t kStep = kLanes<R>, kTogether = 4;
 
  public:
   // The axis will be run `piece` outputs at a time, or as near to that as `alignment` allows, for
@@ -23,28 +39,40 @@ class AxisPass {
   AxisPass(const Ranges& ranges, int64_t width, int64_t piece, int64_t slabs)
       : ranges_(ranges),
         width_(width),
-        program_(LaneProgram<R>::compile(ranges, width, piece, slabs)),
+        program_(LaneProgram<R>::of(ranges, width, piece, slabs)),
         narrow_(width),
         replicate_(sizeof(R), [&](int lane) { return lane % std::min(width, kStep); }) {}
 
   // A part of the axis must start at a multiple of this many outputs.
   int64_t alignment() const { return program_.periodic ? program_.block_outputs / width_ : 1; }
 
+  // Whether it writes only whole vectors, one after another.
+  bool writes_in_order() const { return width_ % kStep == 0 && program_.taps.empty(); }
+
   // `readable` elements from `from` on may be read, of which the extent is the start.
   template <typename From, typename To>
-  void run(const From* from, int64_t readable, To* to, const Extent& extent,
-           Divisor<R> divide) const {
-    if (program_.vectors > 0) return by_program(from, readable, to, extent, divide);
+  void run(const From* from, int64_t readable, To* to, const Extent& extent, Divisor<R> divide,
+           Lookahead& lookahead, bool bypass) const {
+    if (!program_.taps.empty()) return by_program(from, readable, to, extent, divide, lookahead);
     if (NarrowRows<R>::suits(width_)) return by_narrow_rows(from, to, extent, divide);
-    by_rows(from, readable, to, extent, divide);
+    // A test of either flag for each vector would slow the loops over rows by a third.
+    if (divide.divides())
+      return by_rows<true, false>(from, readable, to, extent, divide, lookahead);
+    if constexpr (kCanBypass) {
+      if (bypass) return by_rows<false, true>(from, readable, to, extent, divide, lookahead);
+    }
+    by_rows<false, false>(from, readable, to, extent, divide, lookahead);
   }
 
  private:
-  template <typename From, typename To>
+  template <bool kDivides, bool kBypass, typename From, typename To>
   [[gnu::noinline]] void by_rows(const From* from, int64_t readable, To* to, const Extent extent,
-                                 const Divisor<R> divide) const {
+                                 const Divisor<R> divide, Lookahead& given) const {
+    Lookahead lookahead = given;
     const Ranges ranges = ranges_;
     const int64_t width = width_, spill = ceil_div(width, kStep) * kStep - width;
+    // Wider rows are quicker four vectors at a time.
+    const int64_t most_rows = width < 8 * kStep ? kGroupRows : 3;
     const From* const read_end = from + readable;
     const To* const write_end = to + extent.slabs * extent.outputs.size() * width;
     for (int64_t slab = 0; slab < extent.slabs; ++slab, from += extent.sources.size() * width) {
@@ -54,22 +82,32 @@ class AxisPass {
         const From* const a = from + (range.begin - extent.sources.begin) * width;
         // The common counts run over the row's end in whole vectors, wherever there is room to.
         const auto whole_vectors = [&](auto sum) JAXGRAD_INLINE {
-          for (int64_t i = 0; i < width; i += kStep) store(to + i, divide(sum(a + i) + 0));
+          for (int64_t i = 0; i < width; i += kStep) {
+            lookahead.fetch(1);
+            Stores{kBypass}(to + i, encode<To>(divide.template apply<kDivides>(sum(a + i) + 0)));
+          }
         };
-        if (!kTuned || rows < 1 || rows > 3 || read_end - a < rows * width + spill ||
+        if (!kTuned || rows < 1 || rows > most_rows || read_end - a < rows * width + spill ||
             write_end - to < width + spill) {
           any_row(a, rows, to, divide);
         } else if (rows == 1) {
           whole_vectors([](const From* p) JAXGRAD_INLINE { return load(p); });
         } else if (rows == 2) {
           whole_vectors([=](const From* p) JAXGRAD_INLINE { return load(p) + load(p + width); });
-        } else {
+        } else if (rows == 3) {
           whole_vectors([=](const From* p) JAXGRAD_INLINE {
             return load(p) + load(p + width) + load(p + 2 * width);
+          });
+        } else {
+          whole_vectors([=](const From* p) JAXGRAD_INLINE {
+            V sum = load(p);
+            for (int64_t row = 1; row < rows; ++row) sum += load(p + row * width);
+            return sum;
           });
         }
       }
     }
+    given = lookahead;
   }
 
   template <typename From, typename To>
@@ -104,7 +142,7 @@ class AxisPass {
 
   template <typename From, typename To>
   [[gnu::noinline]] void by_program(const From* from, int64_t readable, To* to, const Extent extent,
-                                    const Divisor<R> divide) const {
+                                    const Divisor<R> divide, Lookahead& lookahead) const {
     const LaneProgram<R>& program = program_;
     const int64_t slab_sources = extent.sources.size() * width_,
                   slab_outputs = extent.outputs.size() * width_;
@@ -114,65 +152,92 @@ class AxisPass {
     const int64_t runs = periodic ? extent.slabs : 1, together = periodic ? 1 : extent.slabs;
     const int64_t origin =
         periodic ? (ranges_.advance(extent.outputs.begin) - extent.sources.begin) * width_ : 0;
-    for (int64_t run = 0; run < runs; ++run) {
+    const int64_t length = program.block_outputs, stride = program.block_sources,
+                  outputs = together * slab_outputs;
+    // The blocks that leave room for a whole vector after them.
+    const int64_t roomy = (outputs + length - ceil_div(length, kStep) * kStep) / length;
+
+    for (int64_t run = 0; run < runs; ++run, to += outputs) {
+      // Sources outside `own` count as zero. A block that loads only from `safe` picks none of
+      // them.
       const Bounds<int64_t> own{run * slab_sources, (run + together) * slab_sources};
-      run_blocks(from, source, own.begin + origin, own,
-                 periodic ? own : Bounds<int64_t>{0, readable}, to + run * slab_outputs,
-                 together * slab_outputs, divide);
+      const Bounds<int64_t> safe = periodic ? own : Bounds<int64_t>{0, readable};
+      const int64_t first_safe = safe.begin - program.least_offset,
+                    last_safe = safe.end - program.end_offset;
+      for (int64_t block = 0; block * length < outputs;) {
+        const int64_t at = own.begin + origin + block * stride;
+        const bool is_safe = first_safe <= at && at <= last_safe;
+        if (is_safe && block + kTogether <= roomy && at + (kTogether - 1) * stride <= last_safe) {
+          const int64_t in_reach = stride ? (last_safe - at) / stride + 1 : roomy;
+          const int64_t groups = std::min(roomy - block, in_reach) / kTogether;
+          run_groups(from + at, to + block * length, groups, divide, lookahead);
+          block += groups * kTogether;
+          continue;
+        }
+        const auto read = [&](int64_t i) JAXGRAD_INLINE {
+          return is_safe ? load(from + i) : within(source.load(i), own.begin - i, own.end - i);
+        };
+        run_block(read, at, to + block * length, outputs - block * length, divide);
+        ++block;
+      }
     }
   }
 
-  // Runs the program along `outputs` lanes, with its first block at source `at`. Sources outside
-  // `own` count as zero. A block that loads only from within `safe` picks none of those.
+  // Blocks go four at a time, which share the loads of the program.
   template <typename From, typename To>
-  JAXGRAD_INLINE void run_blocks(const From* from, const Source<From>& source, int64_t at,
-                                 Bounds<int64_t> own, Bounds<int64_t> safe, To* to, int64_t outputs,
-                                 const Divisor<R>& divide) const {
-    const auto* const taps = program_.taps.data();
-    const auto* const offsets = program_.offsets.data();
-    const int64_t depth = program_.depth, vectors = program_.vectors;
-    const int64_t stride = program_.block_sources, length = program_.block_outputs;
-    const int64_t first_safe = safe.begin - program_.least_offset,
-                  last_safe = safe.end - program_.end_offset;
-
-    for (int64_t done = 0; done < outputs;) {
-      if (at >= first_safe && at + 3 * stride <= last_safe && done + 4 * length <= outputs) {
-        // Four blocks share the loads of the program. Only blocks of one vector are stored in
-        // rising order, and so may write past their ends.
-        for (int64_t v = 0, t = 0; v < vectors; ++v) {
-          V a{}, b{}, c{}, d{};
-          for (const int64_t stop = t + depth; t < stop; ++t) {
-            const Shuffle<4> pick = taps[t].pick;
-            const From* first = from + (at + offsets[t].value);
-            a += pick(load(first));
-            b += pick(load(first + stride));
-            c += pick(load(first + 2 * stride));
-            d += pick(load(first + 3 * stride));
+  [[gnu::noinline]] void run_groups(const From* from, To* to, int64_t groups,
+                                    const Divisor<R> divide, Lookahead& given) const {
+    const auto *const first_tap = program_.taps.data(), *const end =
+                                                            first_tap + program_.taps.size();
+    const Shuffle<4>* const first_pick = program_.picks.data();
+    const int64_t width = width_, stride = program_.block_sources, length = program_.block_outputs;
+    Lookahead lookahead = given;
+    for (; groups > 0; --groups, from += kTogether * stride, to += kTogether * length) {
+      const Shuffle<4>* next_pick = first_pick;
+      for (const auto* tap = first_tap; tap < end;) {
+        if (lookahead.step) lookahead.fetch(kTogether);
+        V a{}, b{}, c{}, d{};
+        do {
+          const From* row = from + tap->offset;
+          V p = load(row), q = load(row + stride), r = load(row + 2 * stride),
+            s = load(row + 3 * stride);
+          for (int32_t left = tap->run; --left > 0;) {
+            row += width;
+            p += load(row);
+            q += load(row + stride);
+            r += load(row + 2 * stride);
+            s += load(row + 3 * stride);
           }
-          To* const out = to + done + v * kStep;
-          const int64_t room = vectors == 1 ? outputs - done - 3 * length : length - v * kStep;
-          store(out, divide(a), room);
-          store(out + length, divide(b), room);
-          store(out + 2 * length, divide(c), room);
-          store(out + 3 * length, divide(d), room);
-        }
-        at += 4 * stride;
-        done += 4 * length;
-        continue;
+          const Shuffle<4> pick = *next_pick++;
+          a += pick(p);
+          b += pick(q);
+          c += pick(r);
+          d += pick(s);
+        } while (tap++->output == program_.kMore);
+        To* const out = to + tap[-1].output;
+        store(out, divide(a));
+        store(out + length, divide(b));
+        store(out + 2 * length, divide(c));
+        store(out + 3 * length, divide(d));
       }
-      const bool is_safe = at >= first_safe && at <= last_safe;
-      for (int64_t v = 0, t = 0; v < vectors && done + v * kStep < outputs; ++v) {
-        V sum{};
-        for (const int64_t stop = t + depth; t < stop; ++t) {
-          const int64_t first = at + offsets[t].value;
-          sum += taps[t].pick(is_safe
-                                  ? load(from + first)
-                                  : within(source.load(first), own.begin - first, own.end - first));
-        }
-        store(to + done + v * kStep, divide(sum), outputs - done - v * kStep);
-      }
-      at += stride;
-      done += length;
+    }
+    given = lookahead;
+  }
+
+  // One block, whose first source is `read(at)`. It writes no more than `room`.
+  template <typename Read, typename To>
+  JAXGRAD_INLINE void run_block(Read read, int64_t at, To* to, int64_t room,
+                                const Divisor<R>& divide) const {
+    const int64_t width = width_;
+    const Shuffle<4>* pick = program_.picks.data();
+    V sum{};
+    for (const auto& [offset, run, output] : program_.taps) {
+      V terms = read(at + offset);
+      for (int64_t row = 1; row < run; ++row) terms += read(at + offset + row * width);
+      sum += (*pick++)(terms);
+      if (output == program_.kMore) continue;
+      if (output < room) store(to + output, divide(sum), room - output);
+      sum = V{};
     }
   }
 

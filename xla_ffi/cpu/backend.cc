@@ -5,11 +5,6 @@
 #include <span>
 #include <stdexcept>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#include <unistd.h>
-#endif
-
 namespace jaxgrad::cpu {
 
 // Each is defined by one compilation of kernels.cc.
@@ -77,17 +72,6 @@ void use_instruction_set(const std::string& name) {
     if (build.name == name) return chosen.store(&build);
   }
   throw std::invalid_argument("this processor has no instruction set named " + name);
-}
-
-void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr int64_t kMinBytes = 4 << 20;  // The least that is sure to hold an aligned huge page.
-  if (bytes < kMinBytes) return;
-  static const uintptr_t page = sysconf(_SC_PAGESIZE);
-  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (address + page - 1) / page * page, end = (address + bytes) / page * page;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // Only a hint: may fail.
-#endif
 }
 
 }  // namespace jaxgrad::cpu

@@ -19,8 +19,4 @@ std::vector<std::string> instruction_sets();
 std::string instruction_set();
 void use_instruction_set(const std::string& name);
 
-// Large results are fresh pages on every call, and faulting them in 4 KiB at a time takes several
-// times as long as computing them. This asks Linux for 2 MiB pages instead.
-void prefer_huge_pages(void* data, int64_t bytes);
-
 }  // namespace jaxgrad::cpu

@@ -9,6 +9,8 @@ constexpr int64_t kBoxBytes = 128 << 10;
 constexpr int64_t kRunBytes = 4 << 10;
 // With this many terms to a partial sum, partial sums add little to the traffic.
 constexpr int64_t kTermsPerPartial = 64;
+// Loops take this many steps at a time, and they are whole cache lines if they are whole vectors.
+constexpr int64_t kStepsPerCut = 4;
 
 }  // namespace
 
@@ -50,7 +52,8 @@ void Boxes::choose(std::span<const Axes> results, int item_bytes, int64_t terms)
 // Makes boxes at least `factor` times as long, and all of about one length.
 void Boxes::grow(int axis, int64_t factor) {
   if (factor <= 1) return;
-  const int64_t size = dense_.size[axis], unit = axis == steps_.axis ? steps_.blocks : 1;
+  const int64_t size = dense_.size[axis],
+                unit = axis == steps_.axis ? kStepsPerCut * steps_.blocks : 1;
   const int64_t cuts = std::max<int64_t>(size / extent_[axis] / factor, 1);
   extent_[axis] = std::min(ceil_div(ceil_div(size, cuts), unit) * unit, size);
 }

@@ -127,9 +127,10 @@ inline void store(T* to, Reals<T> v) {
 
 // Stores the first `lanes`, or the whole vector if that is fewer.
 template <typename T>
-inline void store(T* to, Reals<T> v, int64_t lanes) {
-  if (lanes >= kLanes<T>) return store(to, v);
-  store_raw<sizeof(T)>(to, encode<T>(v), lanes * sizeof(T));
+JAXGRAD_INLINE inline void store(T* to, Reals<T> v, int64_t lanes) {
+  const auto encoded = encode<T>(v);
+  if (lanes >= kLanes<T>) return store_raw(to, encoded);
+  store_raw<sizeof(T)>(to, encoded, lanes * sizeof(T));
 }
 
 // An array that whole vectors are read from at any index. What lies outside it reads as zero.

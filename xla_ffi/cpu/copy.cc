@@ -1,6 +1,7 @@
 // Expand and reverse. Every step is one load, one shuffle and one store.
 #include <cstdlib>
 
+#include "xla_ffi/cpu/bypass.h"
 #include "xla_ffi/cpu/kernels.h"
 #include "xla_ffi/cpu/shuffle.h"
 #include "xla_ffi/cpu/steps.h"
@@ -49,6 +50,8 @@ void copy(const CopyPlan& plan, const Threads& threads) {
   if (tiny) std::memcpy(padded + kBytes, plan.source, source_bytes);
   lines.offset[0] = plan.origin + least + tiny * kBytes;
 
+  const bool bypass =
+      width == kBytes && bypasses(plan.result, plan.walk.size(), line_bytes, kBytes);
   const auto position = [&](int64_t step) {
     return plan.result + step / line_steps * line_bytes + step % line_steps * width;
   };
@@ -63,6 +66,7 @@ void copy(const CopyPlan& plan, const Threads& threads) {
       prefetch_at(data, from + ahead);
       return shuffle(source.load(from));
     };
+    const Stores store_whole{bypass};
     Odometer<1> line = lines;
     line.seek(begin / line_steps);
     std::byte* to = position(begin);
@@ -77,15 +81,17 @@ void copy(const CopyPlan& plan, const Threads& threads) {
         line.for_each(count, [&](const Offsets<1>& at) JAXGRAD_INLINE {
           int64_t from = at[0];
           std::byte* const line_end = to + bytes;
-          for (; to < line_end; to += to_step, from += from_step) store_raw(to, step(from));
+          for (; to < line_end; to += to_step, from += from_step) store_whole(to, step(from));
           to = line_end;
         });
         continue;
       }
-      for (int64_t done = 0, from = line.offset[0] + first; done < bytes;
-           done += to_step, from += from_step) {
+      int64_t done = 0, from = line.offset[0] + first;
+      for (const int64_t whole = std::min(bytes, spare + 1); done < whole;
+           done += to_step, from += from_step)
+        store_whole(to + done, step(from));
+      for (; done < bytes; done += to_step, from += from_step)
         store_before(to + done, stop, step(from));
-      }
       to += bytes;
       line.next();
     }

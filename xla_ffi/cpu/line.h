@@ -71,6 +71,25 @@ class Line {
     return times(a, first, signed_b(b, b.spread(load(b.data + b_at_ + step * b.advance))));
   }
 
+  // Two `whole` steps of full width in bfloat16, encoded. Taking the even and the odd elements of
+  // one load apart costs a third less than widening and narrowing them in order.
+  static constexpr bool kHasPairs =
+      kTuned && std::is_same_v<T, BFloat16> && kMotion != Motion::kAny;
+  JAXGRAD_INLINE Words pair(const Reader& a, const Reader& b, int64_t step) const {
+    constexpr uint32_t kUpper = 0xffff0000;
+    const auto split = [&](const T* from) JAXGRAD_INLINE {
+      const Words both = as<Words>(load_raw<kVectorBytes>(from + step * kLanes<T>));
+      return std::pair{as<Floats>(both << 16), as<Floats>(both & kUpper)};
+    };
+    const auto [a_even, a_odd] = split(a.data + a_at_);
+    const auto [b_even, b_odd] =
+        kMotion == Motion::kStreams
+            ? split(b.data + b_at_)
+            : std::pair{pick_lanes<R>(fixed_, fixed_, [](int lane) { return 2 * lane; }),
+                        pick_lanes<R>(fixed_, fixed_, [](int lane) { return 2 * lane + 1; })};
+    return round_to_bfloat16(a_even * b_even) >> 16 | (round_to_bfloat16(a_odd * b_odd) & kUpper);
+  }
+
   // Any step. Lanes past the end of the line are unspecified.
   JAXGRAD_INLINE V any(const Reader& a, const Reader& b, int64_t step) const {
     V first = a.source.load(a_at_ + step * a.advance);
@@ -78,6 +97,11 @@ class Line {
     const V second = b.source.load(b_at_ + step * b.advance);
     if constexpr (kMotion == Motion::kStreams) return times(a, first, signed_b(b, second));
     return times(a, a.spread(first), signed_b(b, b.spread(second)));
+  }
+
+  // Of several steps in a row, whether the `nth` may be the first to reach some cache line.
+  static constexpr bool starts_cache_line(int nth) {
+    return nth * kStoredBytes<T> % kCacheLineBytes == 0;
   }
 
   // Asks for what `whole` would read `a_ahead` and `b_ahead` elements on.

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "xla_ffi/cpu/axis_pass.h"
+#include "xla_ffi/cpu/bypass.h"
 #include "xla_ffi/cpu/kernels.h"
 #include "xla_ffi/cpu/pool_divisors.h"
 #include "xla_ffi/cpu/pool_tiles.h"
@@ -32,6 +33,7 @@ class Pool {
     }
     // Passes along the innermost axes cost the most for each element, so they go where the data is
     // smallest: last when pooling, and first in the transpose.
+    double written = 0;  // By all the passes of a pooling, in vectors.
     for (int n = cut; n < kAxes; ++n) {
       const int i = transposed ? kAxes - 1 - (n - cut) : n;
       if (axes[i].is_identity()) continue;
@@ -42,8 +44,15 @@ class Pool {
       passes_[i].emplace(axes[i], transposed ? result_stride_[i] : source_stride_[i], piece, slabs);
       if (piece < axes[i].outputs) tiles_.length -= piece % passes_[i]->alignment();
       order_[pass_count_++] = i;
+      written += static_cast<double>(slabs) * axes[i].outputs * source_stride_[i] / kLanes<T>;
     }
     for (int i = 0; i < cut; ++i) gathers_ |= !axes[i].is_identity();
+    // Where a tile has one run of sources, the next one's follow it.
+    if (!transposed && !gathers_ && pass_count_ > 1) {
+      const double bytes = static_cast<double>(plan.batch) * source_stride_[0] * sizeof(T);
+      lookahead_step_ = static_cast<uintptr_t>(
+          std::min<double>(bytes / written / Lookahead::kPrefetches, kCacheLineBytes));
+    }
     if (plan.divisor == 0) {
       divisors_.emplace(plan, cut);
     } else {
@@ -66,6 +75,9 @@ class Pool {
     for (int i = 0; i <= cut; ++i)
       tiles *= size[i] = i < cut ? axes[i].outputs : ceil_div(axes[i].outputs, tiles_.length);
 
+    const bool bypass = pass_count_ > 0 && passes_[order_[pass_count_ - 1]]->writes_in_order() &&
+                        bypasses(plan_.result, plan_.batch * result_stride_[0] * sizeof(T),
+                                 kStoredBytes<T>, kStoredBytes<T>);
     // Pooling takes about twice as long as moving the same elements.
     const int64_t bytes = plan_.batch * (source_stride_[0] + result_stride_[0]) * sizeof(R);
     parallel_for(threads, tiles, 2 * bytes, [&](int64_t begin, int64_t end) {
@@ -74,14 +86,14 @@ class Pool {
         index[order[n]] = rest % size[order[n]];
       R* const buffers = reinterpret_cast<R*>(workspace());
       for (int64_t tile = begin; tile < end; ++tile) {
-        run_tile(index, buffers);
+        run_tile(index, buffers, bypass);
         for (int n = 0; n < count && ++index[order[n]] == size[order[n]]; ++n) index[order[n]] = 0;
       }
     });
   }
 
  private:
-  void run_tile(const int64_t* index, R* buffers) const {
+  void run_tile(const int64_t* index, R* buffers, bool bypass) const {
     const auto& axes = tiles_.axes;
     const int cut = tiles_.cut;
     const int64_t first = index[cut] * tiles_.length;
@@ -121,6 +133,9 @@ class Pool {
       }
     }
 
+    const int64_t after = from + (lookahead_step_ ? sources.size() * source_stride_[cut] : 0);
+    Lookahead lookahead{reinterpret_cast<uintptr_t>(plan_.source) + after * sizeof(T),
+                        lookahead_step_};
     for (int n = 0; n < pass_count_; ++n) {
       const int axis = order_[n];
       Extent extent{1, sources, outputs};
@@ -131,15 +146,18 @@ class Pool {
         for (int i = cut + 1; i < axis; ++i)
           extent.slabs *= transposed_ ? axes[i].sources : axes[i].outputs;
       }
-      const auto pass = [&](auto* destination) {
+      const bool last = n + 1 == pass_count_;
+      const auto pass = [&](auto* destination, bool past_caches) {
         const Divisor<R> divide = divisor_of(gathers_ + n);
-        if (held) return passes_[axis]->run(held, kCapacity, destination, extent, divide);
+        if (held)
+          return passes_[axis]->run(held, kCapacity, destination, extent, divide, lookahead,
+                                    past_caches);
         const int64_t readable = plan_.batch * source_stride_[0] - from;
         passes_[axis]->run(static_cast<const T*>(plan_.source) + from, readable, destination,
-                           extent, divide);
+                           extent, divide, lookahead, past_caches);
       };
-      if (n + 1 == pass_count_ && !divides_last) return pass(result);
-      pass(spare);
+      if (last && !divides_last) return pass(result, bypass);
+      pass(spare, false);
       hand_over();
     }
     R factor = 1;
@@ -191,6 +209,7 @@ class Pool {
   std::optional<AxisPass<R>> passes_[kAxes];
   int order_[kAxes], pass_count_ = 0;
   bool gathers_ = false;
+  uintptr_t lookahead_step_ = 0;
   Divisor<R> divide_, one_;
   std::optional<PoolDivisors<R>> divisors_;  // Only where they differ between windows.
 };

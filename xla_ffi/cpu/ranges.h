@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <numeric>
 
+#include "xla_ffi/cpu/simd.h"
 #include "xla_ffi/plan/window.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
@@ -28,11 +29,13 @@ class Ranges {
     return {w.size, w.count, 1, w.pad_low - w.window + w.stride, w.pad_low + w.stride, w.stride};
   }
 
+  bool operator==(const Ranges&) const = default;
+
   bool is_identity() const {
     return outputs == sources && pace_ == 1 && scale_ == 1 && low_ == 0 && high_ == 1;
   }
 
-  Bounds<int64_t> of(int64_t j) const {
+  JAXGRAD_INLINE Bounds<int64_t> of(int64_t j) const {
     return {clipped(j * pace_ + low_), clipped(j * pace_ + high_)};
   }
   // The sources of outputs [begin, end) together.
@@ -77,7 +80,7 @@ class Ranges {
   int64_t floor_div(int64_t n) const { return n / scale_ - (n % scale_ < 0); }
 
   // A division takes as long as a short row does, so this multiplies wherever that is exact.
-  int64_t clipped(int64_t n) const {
+  JAXGRAD_INLINE int64_t clipped(int64_t n) const {
     n = std::max<int64_t>(n, 0);
     if (scale_ > 1) n = inverse_ ? static_cast<unsigned __int128>(inverse_) * n >> 64 : n / scale_;
     return std::min(n, sources);

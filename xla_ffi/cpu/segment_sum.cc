@@ -2,7 +2,7 @@
 // crosses a chunk's edge leaves a partial sum on each side, and a second pass adds those.
 #include "xla_ffi/cpu/kernels.h"
 #include "xla_ffi/cpu/segments.h"
-#include "xla_ffi/cpu/sums.h"
+#include "xla_ffi/cpu/sum_writer.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
@@ -11,6 +11,8 @@ namespace {
 constexpr int64_t kChunkBytes = 128 << 10;
 // A chunk's two partial sums then add little to the traffic.
 constexpr int64_t kMinChunkRows = 64;
+// So few vectors can be added in one chain, and stay accurate.
+constexpr int64_t kShortSteps = 16;
 
 template <typename T>
 class SegmentSum {
@@ -22,6 +24,10 @@ class SegmentSum {
       : plan_(plan),
         index_(plan),
         narrow_(plan.inner),
+        axes_(rows_of(std::min<int64_t>(plan.inner, kLanes<T>), kLanes<T>)),
+        steps_(axes_, kLanes<T>),
+        writer_(steps_, axes_, plan.result, nullptr, 1),
+        short_rows_(plan.inner <= kLanes<T> ? kShortSteps * steps_.blocks : 0),
         slabs_(plan.batch * plan.outer),
         tiles_(ceil_div(plan.inner, kTileWidth)) {
     const int64_t row_bytes = std::min(plan.inner, kTileWidth) * sizeof(T);
@@ -63,6 +69,35 @@ class SegmentSum {
         [&](int64_t i, Vector<R> sums) JAXGRAD_INLINE { store(to + i, sums, width - i); });
   }
 
+  // Whether a segment is of a few vectors, and is followed by another within the chunk.
+  JAXGRAD_INLINE bool is_short(const Segment& s, const Segments& segments, int64_t end) const {
+    return s.end < end && s.end - s.begin <= short_rows_ && !segments.is_last(s);
+  }
+
+  // Sums short segments from `s` on, with no branch on their lengths. Gives the first that is not.
+  [[gnu::noinline]] Segment sum_short(int64_t slab, const Segment& start, const Segments& given,
+                                      int64_t end) const {
+    const int64_t inner = plan_.inner, step = steps_.width(),
+                  usual = usual_steps(plan_, steps_.blocks) * step;
+    const int64_t origin = slab * plan_.rows * inner, results = slab * plan_.segments * inner;
+    const Source<T> source(plan_.source, slabs_ * plan_.rows * inner);
+    SumBatch<R> batch;
+    int count = 0;
+    const Segments segments = given;
+    Segment s = start;
+    for (; is_short(s, segments, end); s = segments.after(s)) {
+      const int64_t first = origin + s.begin * inner, elements = (s.end - s.begin) * inner;
+      Bits<R> left = static_cast<Bit<R>>(elements) - lane_numbers<R>();
+      Vector<R> sum{};
+      for (int64_t i = 0, stop = std::max(usual, elements); i < stop;
+           i += step, left -= static_cast<Bit<R>>(step))
+        sum += left > 0 ? source.load(first + i) : Vector<R>{};
+      writer_.push(batch, count, sum, results + s.number * inner, inner);
+    }
+    writer_.write(batch, count);
+    return {s.number, s.begin, s.end};  // A copy, so that `s` stays in registers.
+  }
+
   void sum_chunk(int64_t slab, int64_t chunk, int64_t column) const {
     const int64_t inner = plan_.inner, width = std::min(inner - column, kTileWidth);
     const int64_t begin = chunk * chunk_rows_, end = std::min(begin + chunk_rows_, plan_.rows);
@@ -72,6 +107,9 @@ class SegmentSum {
     // The last chunk also has the empty segments past the last row.
     for (Segment s = index_.find(slab / plan_.outer, begin); s.begin < end || end == plan_.rows;
          s = segments.after(s)) {
+      if (kTuned && short_rows_ && s.begin >= begin && is_short(s, segments, end))
+        s = sum_short(slab, s, segments, end);
+      if (s.begin >= end && end < plan_.rows) break;
       if (s.begin >= begin && s.end <= end) [[likely]] {
         sum(source + s.begin * inner, s.end - s.begin, width, result(slab, s.number) + column);
       } else {
@@ -103,6 +141,10 @@ class SegmentSum {
   const SegmentSumPlan& plan_;
   const SegmentIndex index_;
   const NarrowRows<R> narrow_;
+  const Axes axes_;
+  const Steps steps_;
+  const SumWriter<T> writer_;
+  const int64_t short_rows_;  // Zero if a row is wider than a vector.
   const int64_t slabs_, tiles_;
   int64_t chunk_rows_, chunks_;
 };

@@ -16,20 +16,31 @@ struct Segment {
 // The segments of one set of counts.
 class Segments {
  public:
-  Segments(const Ragged& ragged, int64_t batch) : ragged_(ragged), batch_(batch) {}
+  Segments(const Ragged& ragged, int64_t batch) : ragged_(ragged) {
+    const int64_t count_bytes = ragged.wide_counts ? 8 : 4;
+    ragged_.counts =
+        static_cast<const std::byte*>(ragged.counts) + batch * ragged.segments * count_bytes;
+  }
 
   Segment at(int64_t number, int64_t begin) const {
     const bool last = number + 1 == ragged_.segments;
     return {number, begin,
-            last ? ragged_.rows : std::min(begin + ragged_.count(batch_, number), ragged_.rows)};
+            last ? ragged_.rows : std::min(begin + ragged_.count(0, number), ragged_.rows)};
   }
   bool is_last(const Segment& segment) const { return segment.number + 1 == ragged_.segments; }
   Segment after(const Segment& segment) const { return at(segment.number + 1, segment.end); }
 
  private:
-  const Ragged ragged_;
-  const int64_t batch_;
+  Ragged ragged_;  // With the counts of this batch alone.
 };
+
+// How many steps of `rows_per_step` cover twice the mean count, or 1 if that takes many. A loop of
+// that many steps for every segment is quicker than one whose end the processor cannot predict.
+inline int64_t usual_steps(const Ragged& ragged, int64_t rows_per_step) {
+  constexpr int64_t kMaxSteps = 8;  // A mispredicted branch costs about as much.
+  const int64_t steps = ceil_div(2 * ragged.rows, ragged.segments * rows_per_step);
+  return steps <= kMaxSteps ? steps : 1;
+}
 
 // The first rows of a bounded number of evenly spaced segments.
 class SegmentIndex {
@@ -40,10 +51,9 @@ class SegmentIndex {
         spacing_(ragged.segments / (marks_ + 1)) {
     for (int64_t b = 0; marks_ > 0 && b < ragged.batch; ++b) {
       for (int64_t mark = 0, number = 0, row = 0; mark < marks_; ++mark) {
-        for (const int64_t stop = number + spacing_; number < stop; ++number) {
-          row = std::min(row + ragged.count(b, number), ragged.rows);
-        }
-        rows_[b * marks_ + mark] = row;
+        for (const int64_t stop = number + spacing_; number < stop && row < ragged.rows; ++number)
+          row += ragged.count(b, number);
+        rows_[b * marks_ + mark] = std::min(row, ragged.rows);
       }
     }
   }

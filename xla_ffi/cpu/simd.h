@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -120,7 +121,7 @@ inline Raw<Bytes> load_raw(const void* from, int64_t bytes) {
   return load_bytes<Bytes>(from, bytes);
 }
 
-// Writes only the first `bytes`, which are a multiple of `Unit`.
+// Writes only the first `bytes`, which are a multiple of `Unit` and fewer than the vector has.
 template <int Unit, typename V>
 inline void store_raw(void* to, V v, int64_t bytes) {
   [[maybe_unused]] constexpr int kBytes = sizeof(V);
@@ -130,17 +131,28 @@ inline void store_raw(void* to, V v, int64_t bytes) {
   if constexpr (kBytes == 32) return _mm256_mask_storeu_epi8(to, mask, as<__m256i>(v));
   if constexpr (kBytes == 16) return _mm_mask_storeu_epi8(to, mask, as<__m128i>(v));
 #elif defined(__AVX2__)
-  int* words = static_cast<int*>(to);
-  if constexpr (kBytes == 32 && Unit >= 4) {
-    return _mm256_maskstore_epi32(words, as<__m256i>(word_mask<32>(bytes)), as<__m256i>(v));
-  } else if constexpr (kBytes == 16 && Unit >= 2) {
-    _mm_maskstore_epi32(words, as<__m128i>(word_mask<16>(bytes)), as<__m128i>(v));
-    if (bytes & 2) {
-      const uint16_t last = as<Vector<uint16_t, 16>>(v)[bytes / 2 - 1];
-      std::memcpy(words + bytes / 4, &last, 2);
+  // In pieces, since AVX2's masked store takes some forty micro-ops on AMD before Zen 4.
+  auto* at = static_cast<std::byte*>(to);
+  __m128i rest;
+  if constexpr (kBytes == 32) {
+    rest = _mm256_castsi256_si128(as<__m256i>(v));
+    if (bytes & 16) {
+      store_raw(std::exchange(at, at + 16), rest);
+      rest = _mm256_extracti128_si256(as<__m256i>(v), 1);
     }
-    return;
+  } else {
+    rest = as<__m128i>(v);
   }
+  const auto put = [&]<int kSize>(std::integral_constant<int, kSize>) JAXGRAD_INLINE {
+    if (kSize < Unit || !(bytes & kSize)) return;
+    const int64_t piece = _mm_cvtsi128_si64(rest);
+    std::memcpy(std::exchange(at, at + kSize), &piece, kSize);
+    rest = _mm_srli_si128(rest, kSize);
+  };
+  put(std::integral_constant<int, 8>{});
+  put(std::integral_constant<int, 4>{});
+  put(std::integral_constant<int, 2>{});
+  return put(std::integral_constant<int, 1>{});
 #endif
   store_bytes(to, v, bytes);
 }

@@ -1,6 +1,6 @@
 // The memory limit: reads every source byte and writes every result byte, and does nothing else.
+#include "xla_ffi/cpu/bypass.h"
 #include "xla_ffi/cpu/kernels.h"
-#include "xla_ffi/cpu/simd.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
@@ -30,6 +30,11 @@ void run(const StreamPlan& plan, const Threads& threads) {
       total += buffers[i].bytes;
     }
   }
+  int64_t written = 0;
+  for (const auto& result : plan.results) written = std::max(written, result.bytes);
+  const bool bypass = std::ranges::all_of(plan.results, [&](const auto& result) {
+    return bypasses(result.data, written, kVectorBytes, kVectorBytes);
+  });
   const int64_t turns = ceil_div(largest, kTurnBytes);
   parallel_for(threads, turns, total, [&](int64_t begin, int64_t end) {
     Pace paces[2 * StreamPlan::kMaxBuffers];
@@ -47,6 +52,7 @@ void run(const StreamPlan& plan, const Threads& threads) {
     };
     const int sources = take(plan.sources), all = take(plan.results);
 
+    const Stores store_whole{bypass};
     Raw<kVectorBytes> seen{};
     for (int64_t turn = begin + 1; turn <= end; ++turn) {
       for (int i = 0; i < sources; ++i) {
@@ -61,8 +67,9 @@ void run(const StreamPlan& plan, const Threads& threads) {
       for (int i = sources; i < all; ++i) {
         std::byte* const data = paces[i].data;
         const int64_t stop = paces[i].position(turn);
-        for (int64_t at = done[i]; at < stop; at += kVectorBytes)
-          store_before(data + at, data + stop, seen);
+        int64_t at = done[i];
+        for (; at + kVectorBytes <= stop; at += kVectorBytes) store_whole(data + at, seen);
+        if (at < stop) store_raw<1>(data + at, seen, stop - at);
         done[i] = stop;
       }
     }

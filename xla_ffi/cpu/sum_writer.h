@@ -29,6 +29,16 @@ class SumWriter {
         divide_(divisor, sizeof(T) > 2),
         whole_vectors_(steps.width() == kLanes<T> && steps.offset(axes, kLanes<T> - 1) == 0) {}
 
+  JAXGRAD_INLINE void push(SumBatch<R>& batch, int& count, V sums, int64_t offset,
+                           int64_t room) const {
+    batch.sums[count] = sums;
+    batch.offsets[count] = offset;
+    batch.rooms[count] = room;
+    if (++count == SumBatch<R>::kCapacity) [[unlikely]] {
+      write(batch, std::exchange(count, 0));
+    }
+  }
+
   [[gnu::noinline]] void write(SumBatch<R>& batch, int count) const {
     partials_ ? write(batch, count, partials_, Divisor<R>())
               : write(batch, count, result_, divide_);

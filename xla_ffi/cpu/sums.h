@@ -7,7 +7,8 @@
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 
-// The sum of `term(i)` for i in [0, count).
+// The sum of `term(i, nth)` for i in [0, count). `nth` is a constant: its place in an unrolled
+// loop.
 template <typename R, typename Term>
 JAXGRAD_INLINE inline Vector<R> sum_along(int64_t count, Term term) {
   constexpr int64_t kBlock = 32;  // Eight additions to each of four chains, which hide the latency.
@@ -18,16 +19,16 @@ JAXGRAD_INLINE inline Vector<R> sum_along(int64_t count, Term term) {
     while (i + 4 <= count) {
       Vector<R> a{}, b{}, c{}, d{};
       for (const int64_t end = std::min(i + kBlock, count); i + 4 <= end; i += 4) {
-        a += term(i);
-        b += term(i + 1);
-        c += term(i + 2);
-        d += term(i + 3);
+        a += term(i, 0);
+        b += term(i + 1, 1);
+        c += term(i + 2, 2);
+        d += term(i + 3, 3);
       }
       total.add((a + b) + (c + d));
     }
     sum = total.rounded();
   }
-  for (; i < count; ++i) sum += term(i);
+  for (; i < count; ++i) sum += term(i, 0);
   return sum;
 }
 
@@ -105,13 +106,21 @@ class Fold {
   int stage_count_ = 0;
 };
 
+// The axes of the sum of `count` rows of `width`.
+inline Axes rows_of(int64_t width, int64_t count) {
+  Axes axes;
+  axes.add(width, 1);
+  axes.add(count, 0);
+  return axes;
+}
+
 // Sums of consecutive rows of an array, when at least two rows fit in a vector.
 template <typename R>
 class NarrowRows {
  public:
   static bool suits(int64_t width) { return 2 * width <= kLanes<R>; }
 
-  explicit NarrowRows(int64_t width) : NarrowRows(shape(suits(width) ? width : 1)) {}
+  explicit NarrowRows(int64_t width) : NarrowRows(rows_of(suits(width) ? width : 1, kLanes<R>)) {}
 
   // Lanes past the rows' width are unspecified.
   template <typename T>
@@ -121,7 +130,7 @@ class NarrowRows {
     const int64_t whole =
         elements < kLongRun ? elements / kLanes<R> : (elements - kLanes<R>) / step_;
     Vector<R> sum =
-        sum_along<R>(whole, [&](int64_t i) JAXGRAD_INLINE { return load(first + i * step_); });
+        sum_along<R>(whole, [&](int64_t i, int) JAXGRAD_INLINE { return load(first + i * step_); });
     for (int64_t done = whole * step_; done < elements; done += step_) {
       sum += load(first + done, std::min(step_, elements - done));
     }
@@ -131,12 +140,6 @@ class NarrowRows {
  private:
   static constexpr int64_t kLongRun = 16 * kLanes<R>;  // Long enough to hide a division.
 
-  static Axes shape(int64_t width) {
-    Axes axes;
-    axes.add(width, 1);
-    axes.add(kLanes<R>, 0);
-    return axes;
-  }
   explicit NarrowRows(const Axes& axes)
       : step_(Steps(axes, kLanes<R>).width()), fold_(Steps(axes, kLanes<R>), axes) {}
 
@@ -157,6 +160,8 @@ JAXGRAD_INLINE inline void add_rows(int64_t count, int64_t width, int64_t begin,
     Reals<T> a{}, b{}, c{}, d{};
     for (int64_t r = 0; r < count; ++r) {
       const T* from = row(r) + step * kStep;
+      for (int i = 0; i < 4 * kStoredBytes<T>; i += kCacheLineBytes)
+        prefetch_at(from, (kPrefetchBytes / 2 + i) / sizeof(T));
       a += weigh(r, load(from));
       b += weigh(r, load(from + kStep));
       c += weigh(r, load(from + 2 * kStep));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "xla_ffi/cpu/boxes.h"
+#include "xla_ffi/cpu/bypass.h"
 #include "xla_ffi/cpu/line.h"
 #include "xla_ffi/cpu/sum_writer.h"
 
@@ -16,6 +17,8 @@ class Term {
   using Batch = SumBatch<R>;
   enum { kA, kB, kResult };
   static constexpr int64_t kAhead = kPrefetchBytes / sizeof(T);
+  // The steps that share a cache line, and so a prefetch.
+  static constexpr int kPerLine = std::min(kCacheLineBytes / kStoredBytes<T>, 4);
 
  public:
   // If the result has sums, `a` must be the dense array. `partials` is null unless boxes cut them.
@@ -31,7 +34,10 @@ class Term {
         writer_(steps, axes, result, partials, divisor),
         result_(static_cast<T*>(result)),
         partial_stride_(partials ? axes.elements() : 0),
-        sums_(axes.stands_anywhere()) {
+        sums_(axes.stands_anywhere()),
+        bypass_(steps.width() == kLanes<T> &&
+                bypasses(result, axes.elements() * sizeof(T),
+                         axes.size[steps.axis] * steps.block * sizeof(T), kVectorBytes)) {
     if (kProduct == Product::kNone || (kTuned && a_.in_place && b_.advance == 0)) {
       motion_ = Motion::kStands;
     } else if (kTuned && a_.in_place && b_.in_place &&
@@ -104,29 +110,41 @@ class Term {
     writer_.write(batch, count);
   }
 
-  JAXGRAD_INLINE void push(Batch& batch, int& count, V sums, int64_t offset, int64_t room) const {
-    batch.sums[count] = sums;
-    batch.offsets[count] = offset;
-    batch.rooms[count] = room;
-    if (++count == Batch::kCapacity) [[unlikely]] {
-      writer_.write(batch, std::exchange(count, 0));
-    }
-  }
-
   template <typename L>
   [[gnu::noinline]] void multiply(Loops& loops) const {
     const Reader a = a_, b = b_;
     const int64_t width = steps_.width(), length = loops.blocks * steps_.block, whole = loops.whole,
                   steps = loops.steps;
     T* const result = result_;
+    // Lines are whole vectors apart, but a box may start within one.
+    const bool bypass = bypass_ && loops.kept.offset[kResult] * sizeof(T) % kVectorBytes == 0;
+    const Stores store_whole{bypass};
+    const int64_t full = length < kLanes<T> ? 0 : (length - kLanes<T>) / width + 1;
     loops.kept.for_each([&](const Offsets<3>& at) JAXGRAD_INLINE {
       const L line(b, at[kA], at[kB]);
       T* const to = result + at[kResult];
       int64_t s = 0;
+      const auto by_cache_lines = [&](const Stores put) JAXGRAD_INLINE {
+        for (; s + kPerLine <= whole; s += kPerLine) {
+          line.prefetch(a, b, s, kAhead, kAhead);
+#pragma GCC unroll 4
+          for (int i = 0; i < kPerLine; i += 1 + L::kHasPairs) {
+            if constexpr (L::kHasPairs) {
+              put(to + (s + i) * kLanes<T>, line.pair(a, b, s + i));
+            } else {
+              put(to + (s + i) * kLanes<T>, encode<T>(line.whole(a, b, s + i)));
+            }
+          }
+        }
+      };
+      if (kTuned && width == kLanes<T>) {
+        kCanBypass&& bypass ? by_cache_lines(Stores{true}) : by_cache_lines(Stores{false});
+      }
       for (; s < whole; ++s) {
         line.prefetch(a, b, s, kAhead, kAhead);
-        store(to + s * width, line.whole(a, b, s));
+        store_whole(to + s * width, encode<T>(line.whole(a, b, s)));
       }
+      for (; s < full; ++s) store_whole(to + s * width, encode<T>(line.any(a, b, s)));
       for (; s < steps; ++s) store(to + s * width, line.any(a, b, s), length - s * width);
     });
   }
@@ -147,7 +165,7 @@ class Term {
         line.prefetch(a, b, s, kAhead, kAhead);
         // Every sum starts from +0, as in XLA.
         const V terms = (s < whole ? line.whole(a, b, s) : line.any(a, b, s)) + 0;
-        push(batch, count, terms, at[kResult] + s * advance, length - s * advance);
+        writer_.push(batch, count, terms, at[kResult] + s * advance, length - s * advance);
       }
     });
     return count;
@@ -162,8 +180,13 @@ class Term {
                   length = loops.blocks * stride;
     const int64_t whole = loops.whole, steps = loops.steps, rows = loops.summed.count();
 
-    // Processors follow one stream in each page, and a group's rows may share one.
+    // Processors follow one stream in each page. Short rows that lie end to end share pages, so
+    // the next group is fetched as one stream, in order. Other rows are each a stream of their own.
     Offsets<2> ahead = loops.summed.stride();
+    const int64_t row_length = loops.blocks * steps_.block;
+    const bool one_stream = ahead[kA] == row_length &&
+                            (motion_ != Motion::kStreams || ahead[kB] == row_length) &&
+                            row_length < kAhead / 2;
     for (int64_t& elements : ahead)
       elements = std::max<int64_t>(rows > kGroup ? kGroup * elements : 0, kAhead);
 
@@ -180,30 +203,35 @@ class Term {
         L lines[kGroup];
         for (int64_t i = 0; i < size; ++i)
           lines[i] = {b, at[kA] + group[i][kA], at[kB] + group[i][kB]};
-        int64_t s = begin;
-        for (const int64_t stop = std::min(end, whole); s + 2 <= stop; s += 2) {
-          V first{}, second{};
-          for (int64_t i = 0; i < size; ++i) {
-            lines[i].prefetch(a, b, s, ahead[kA], ahead[kB]);
-            if constexpr (kStoredBytes<T> == kCacheLineBytes)
-              lines[i].prefetch(a, b, s + 1, ahead[kA], ahead[kB]);
-            first += lines[i].whole(a, b, s);
-            second += lines[i].whole(a, b, s + 1);
+        // Adds `kWidth` steps from `s` on.
+        const auto add_steps = [&]<int kWidth>(std::integral_constant<int, kWidth>, int64_t s,
+                                               auto term) JAXGRAD_INLINE {
+          V sums[kWidth] = {};
+          const int64_t skew = one_stream ? kWidth * a.advance - row_length : 0;
+          int64_t further = one_stream ? (size - 1) * s * a.advance : 0;
+          for (int64_t i = 0; i < size; ++i, further += skew) {
+#pragma GCC unroll 4
+            for (int nth = 0; nth < kWidth; ++nth) {
+              if (L::starts_cache_line(nth))
+                lines[i].prefetch(a, b, s + nth, ahead[kA] + further, ahead[kB] + further);
+              sums[nth] += term(lines[i], s + nth);
+            }
           }
-          use(s, first);
-          use(s + 1, second);
+#pragma GCC unroll 4
+          for (int nth = 0; nth < kWidth; ++nth) use(s + nth, sums[nth]);
+        };
+        int64_t s = begin;
+        for (const int64_t stop = std::min(end, whole); kTuned && s + 4 <= stop; s += 4) {
+          add_steps(std::integral_constant<int, 4>{}, s,
+                    [&](const L& line, int64_t i) JAXGRAD_INLINE { return line.whole(a, b, i); });
         }
         for (; s < end; ++s) {
-          V sum{};
-          for (int64_t i = 0; i < size; ++i) {
-            lines[i].prefetch(a, b, s, ahead[kA], ahead[kB]);
-            sum += lines[i].any(a, b, s);
-          }
-          use(s, sum);
+          add_steps(std::integral_constant<int, 1>{}, s,
+                    [&](const L& line, int64_t i) JAXGRAD_INLINE { return line.any(a, b, i); });
         }
       };
       sum_across<R>(rows, kGroup, steps, add_group, [&](int64_t s, V sums) JAXGRAD_INLINE {
-        push(batch, count, sums, at[kResult] + s * advance, length - s * advance);
+        writer_.push(batch, count, sums, at[kResult] + s * advance, length - s * advance);
       });
     });
     return count;
@@ -224,8 +252,8 @@ class Term {
       Offsets<2> row{};
       for (int64_t left = rows;;) {
         const L line(b, at[kA] + row[kA], at[kB] + row[kB]);
-        V sum = sum_along<R>(whole, [&](int64_t s) JAXGRAD_INLINE {
-          line.prefetch(a, b, s, kAhead, kAhead);
+        V sum = sum_along<R>(whole, [&](int64_t s, int nth) JAXGRAD_INLINE {
+          if (L::starts_cache_line(nth)) line.prefetch(a, b, s, kAhead, kAhead);
           return line.whole(a, b, s);
         });
         for (int64_t s = whole; s < steps; ++s) {
@@ -239,7 +267,7 @@ class Term {
           if (--left > 0) continue;
           sum = total.rounded();
         }
-        return push(batch, count, sum, at[kResult], results);
+        return writer_.push(batch, count, sum, at[kResult], results);
       }
     });
     return count;
@@ -252,7 +280,7 @@ class Term {
   const SumWriter<T> writer_;
   T* const result_;
   const int64_t partial_stride_;
-  const bool sums_;
+  const bool sums_, bypass_;
   Motion motion_ = Motion::kAny;
 };
 

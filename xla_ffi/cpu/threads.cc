@@ -37,6 +37,13 @@ uint64_t float_mode() { return 0; }
 void set_float_mode(uint64_t) {}
 #endif
 
+// Stores that went past the caches are not ordered by a release, unless this comes before it.
+void finish_stores() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
+
 // One parallel loop. Handlers run on the pool they schedule to, so waiting for a task to start can
 // deadlock. Instead the caller works too, and waits only for chunks that others have taken. A task
 // that starts late finds none left and never touches the closure.
@@ -58,6 +65,7 @@ class Loop {
       for (int64_t begin; (begin = share.next.fetch_add(chunk_)) < share.end;) {
         const int64_t end = std::min(begin + chunk_, share.end);
         function_(closure_, begin, end);
+        finish_stores();
         remaining_.fetch_sub(end - begin, std::memory_order_release);
       }
     }
@@ -102,7 +110,10 @@ void parallel_ranges(const Threads& threads, int64_t count, int64_t bytes, Range
                      const void* closure) {
   int64_t workers = std::min(count, bytes / kBytesPerThread);
   if (workers > 1) workers = std::min(workers, threads.count());
-  if (workers <= 1) return function(closure, 0, count);
+  if (workers <= 1) {
+    function(closure, 0, count);
+    return finish_stores();
+  }
 
   workspace();  // If memory is short, fail before any thread has the closure.
   const int64_t chunk = std::max<int64_t>(1, count / (bytes / kBytesPerChunk));
