@@ -79,7 +79,7 @@ inline std::array<Ints, kMaxAttributes> decode_attributes(const Kernel& kernel,
   return attributes;
 }
 
-// Runs `body`, and lets no exception through to XLA.
+// Runs `body`, and gives what it throws as an error that names the kernel.
 template <typename Body>
 ffi::Error guarded(const Kernel& kernel, Body&& body) {
   const auto error = [&](ffi::ErrorCode code, const char* what) {
@@ -92,6 +92,18 @@ ffi::Error guarded(const Kernel& kernel, Body&& body) {
     return error(ffi::ErrorCode::kInvalidArgument, e.what());
   } catch (const std::exception& e) {
     return error(ffi::ErrorCode::kInternal, e.what());
+  }
+}
+
+// The FFI's own code allocates too, and so does the making of an error. XLA must see no exception.
+template <typename Body>
+XLA_FFI_Error* without_throwing(XLA_FFI_CallFrame* frame, Body body) noexcept {
+  try {
+    return body();
+  } catch (...) {
+    XLA_FFI_Error_Create_Args args{XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr,
+                                   "jaxgrad: out of memory", XLA_FFI_Error_Code_RESOURCE_EXHAUSTED};
+    return frame->api->XLA_FFI_Error_Create(&args);
   }
 }
 
@@ -168,14 +180,18 @@ class Handlers {
 
   template <size_t K>
   static XLA_FFI_Error* instantiate(XLA_FFI_CallFrame* frame) {
-    static const ffi::Ffi* handler = bind_instantiate(kKernels[K]);
-    return handler->Call(frame);
+    return without_throwing(frame, [=] {
+      static const ffi::Ffi* handler = bind_instantiate(kKernels[K]);
+      return handler->Call(frame);
+    });
   }
 
   template <size_t K>
   static XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
-    static const ffi::Ffi* handler = bind_execute(kKernels[K]);
-    return handler->Call(frame);
+    return without_throwing(frame, [=] {
+      static const ffi::Ffi* handler = bind_execute(kKernels[K]);
+      return handler->Call(frame);
+    });
   }
 };
 
