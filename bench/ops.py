@@ -52,7 +52,7 @@ def _measure_pass(
     }
     if "jnp" in contenders:
         programs["jnp"] = timing.compiled(native, args)
-    if "optimize" in contenders and hasattr(jaxgrad, "optimize"):
+    if "optimize" in contenders:
         programs["optimize"] = timing.compiled(jaxgrad.optimize(native), args)
 
     want = jax.tree.leaves(programs["kernel"](*args))
@@ -64,12 +64,12 @@ def _measure_pass(
     for name, program in programs.items():
         if name != "kernel" and not (inexact_peers and name == "jnp"):
             timing.check(f"{case.name}: {name}", program(*args), want, tolerance)
-    timed = {name: timing.jax_round(program, args) for name, program in programs.items()}
 
     # Only multiply's gradient depends on the operands, and a ragged one's on the counts.
     read = (
         args if not backward or case.op == "multiply" else [args[0], *args[1 + len(case.shapes) :]]
     )
+    timed = {}
     if "limit" in contenders:
         timed["limit"] = timing.jax_round(timing.compiled(_stream(want), read), read)
     if torch and (samples := torch.prepare(case.name, backward)):
@@ -90,7 +90,7 @@ def _measure_pass(
         "pass": "backward" if backward else "forward",
         "extra": case.extra,
         "bytes": moved,
-        "seconds": timing.best_times(timed, rounds),
+        "seconds": timing.best_of_programs(programs, args, timed, rounds),
     }
 
 

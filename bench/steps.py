@@ -188,7 +188,7 @@ def measure(
 
     programs = {"jnp": compiled(plain)}
     programs |= {name: compiled(ours, name) for name in ("auto", "kernel") if name in contenders}
-    if "optimize" in contenders and hasattr(jaxgrad, "optimize"):
+    if "optimize" in contenders:
         programs["optimize"] = compiled(jaxgrad.optimize(plain))
 
     # jnp's half-precision sums stall, so the reference is the plain step in float32.
@@ -206,7 +206,5 @@ def measure(
                 want,
                 8 * timing.tolerance_for(args[0].dtype),
             )
-    seconds = timing.best_times(
-        {name: timing.jax_round(p, args) for name, p in programs.items()}, rounds
-    )
+    seconds = timing.best_of_programs(programs, args, {}, rounds)
     yield {"case": step.__name__, "size": size, "seconds": seconds}

@@ -1,6 +1,7 @@
 """Best times from interleaved rounds, and the check that contenders agree."""
 
 import random
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -48,6 +49,26 @@ def best_times(contenders: Mapping[str, Round], rounds: int) -> dict[str, float]
                 best[name] = min(best[name], run())
                 spent[name] += time.perf_counter() - start
     return best
+
+
+def _instructions(program: Any) -> str:
+    """A compiled program's text, without the names and source positions that change nothing."""
+    lines = (line for line in program.as_text().splitlines() if " = " in line)
+    text = re.sub(r", metadata=\{.*?\}", "", "\n".join(lines))
+    numbers: dict[str, int] = {}
+    return re.sub(r"%[\w.-]+", lambda name: str(numbers.setdefault(name[0], len(numbers))), text)
+
+
+def best_of_programs(
+    programs: Mapping[str, Any], args: Sequence[Any], others: Mapping[str, Round], rounds: int
+) -> dict[str, float]:
+    """As `best_times`. Programs that compile to the same instructions share one time, since any
+    difference between them would be noise."""
+    first_with: dict[str, str] = {}
+    twins = {name: first_with.setdefault(_instructions(p), name) for name, p in programs.items()}
+    timed = {name: jax_round(programs[name], args) for name in first_with.values()}
+    seconds = best_times(timed | dict(others), rounds)
+    return {name: seconds[twin] for name, twin in twins.items()} | seconds
 
 
 def compiled(

@@ -55,9 +55,10 @@ def _prepare(name: str, backward: bool, device: str) -> list[np.ndarray] | None:
         return None
 
     def tensor(x: np.ndarray) -> Any:
+        """A copy, as JAX makes: NumPy's own memory has huge pages, which neither library's has."""
         if x.dtype == jnp.bfloat16:
-            return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16).to(device)
-        return torch.from_numpy(x).to(device)
+            return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16).to(device, copy=True)
+        return torch.from_numpy(x).to(device, copy=True)
 
     def waited(results: Any) -> Any:
         if device == "cuda":
