@@ -63,7 +63,13 @@ class Pooling(Spec):
 
 # ---- XLA version
 #
-# One axis at a time: a window of k^3 then costs 3k additions, not k^3.
+# Mostly one axis at a time: a window of k^3 then costs 3k additions, not k^3.
+
+# An addition in a pass of its own costs about this many in one sum over the whole window, unless
+# there are `_WIDE_ROWS` channels to vectorise over.
+_PASS_COST, _WIDE_ROWS = 1.5, 16
+# `reduce_window` adds in one chain, whose error grows with its length.
+_LONGEST_SUM = 64
 
 
 def _along(axis: int, ndim: int, table: Any) -> Any:
@@ -143,10 +149,23 @@ def _is_irregular(windows: Windows) -> bool:
     )
 
 
+def _gains_from_passes(axes: dict[int, Windows], shape: tuple[int, ...]) -> bool:
+    """Whether a pass for each axis saves enough additions to pay for the arrays between them."""
+    if not axes or not is_static(*(n for w in axes.values() for n in (w.window, w.stride))):
+        return True
+    in_passes = 0
+    for w in axes.values():
+        in_passes = in_passes * w.stride + w.window
+    channels = math.prod(shape[max(axes) + 1 :])
+    wide = is_static(channels) and channels >= _WIDE_ROWS
+    at_once = math.prod(w.window for w in axes.values())
+    return at_once > min(in_passes * (1 if wide else _PASS_COST), _LONGEST_SUM)
+
+
 def _pool_xla(spec: Pooling, x: jax.Array) -> jax.Array:
     whole = [axis for axis, windows in spec.axes if windows.is_global]
     sums = x.sum(whole, accumulator(x.dtype), keepdims=True)
-    apart = {}  # Windows that share nothing gain nothing from a pass for each axis.
+    sliding = {}
     for axis, w in spec.axes:
         if w.is_global:
             continue
@@ -154,11 +173,14 @@ def _pool_xla(spec: Pooling, x: jax.Array) -> jax.Array:
             sums = _range_sums(sums, axis, *w.elements(), w.most_elements())
         elif _are_short_rows(w) and axis not in spec.uneven:
             sums = _row_sums(sums, axis, w)
-        elif is_static(w.window, w.stride) and w.window <= w.stride:
-            apart[axis] = w
         else:
+            sliding[axis] = w
+    if _gains_from_passes(sliding, x.shape):
+        for axis, w in sliding.items():
             sums = _window_sums(sums, {axis: w})
-    return _divided(spec, _window_sums(sums, apart)).astype(x.dtype)
+    else:
+        sums = _window_sums(sums, sliding)
+    return _divided(spec, sums).astype(x.dtype)
 
 
 def _spread(shares: jax.Array, axis: int, w: Windows) -> jax.Array:
