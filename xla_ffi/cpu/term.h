@@ -2,6 +2,9 @@
 // box. Reduce has no b, and multiply has no sum.
 #pragma once
 
+#include <optional>
+
+#include "xla_ffi/cpu/axis_pass.h"
 #include "xla_ffi/cpu/boxes.h"
 #include "xla_ffi/cpu/bypass.h"
 #include "xla_ffi/cpu/line.h"
@@ -19,6 +22,12 @@ class Term {
   static constexpr int64_t kAhead = kPrefetchBytes / sizeof(T);
   // The steps that share a cache line, and so a prefetch.
   static constexpr int kPerLine = std::min(kCacheLineBytes / kStoredBytes<T>, 4);
+  static constexpr int64_t kShortSteps = 8;  // So few vectors can be added in one chain.
+  static constexpr bool kHasWindows = kTuned && kProduct == Product::kReal;
+  // Longer blocks fill a vector well enough by themselves.
+  static constexpr int64_t kMaxWindow = kLanes<T> < 8 ? kLanes<T> - 1 : 7;
+  static constexpr int64_t kMinWindowRows = 128;  // Enough to hide the start of a pass.
+  static constexpr int64_t kWindowRows = 512;     // Their products stay in the L1 cache.
 
  public:
   // If the result has sums, `a` must be the dense array. `partials` is null unless boxes cut them.
@@ -43,6 +52,13 @@ class Term {
     } else if (kTuned && a_.in_place && b_.in_place &&
                (kProduct == Product::kComplex || !b.negate_odd)) {
       motion_ = Motion::kStreams;
+    }
+    // Each element of the result adds the products of one block.
+    if (kHasWindows && motion_ == Motion::kStreams && !partials && steps.axis == 1 &&
+        axes.stride[0] == 0 && axes.stride[1] == 1 && steps.block <= kMaxWindow &&
+        axes.size[1] >= kMinWindowRows) {
+      const Windows blocks{axes.size[1] * steps.block, axes.size[1], steps.block, steps.block};
+      windows_.emplace(Ranges::elements(blocks), 1, kWindowRows, axes.elements() / axes.size[1]);
     }
   }
 
@@ -99,10 +115,14 @@ class Term {
     if constexpr (kProduct != Product::kNone) {
       if (!sums_) return multiply<L>(loops);
     }
+    if constexpr (kHasWindows && kMotion == Motion::kStreams) {
+      if (windows_ && loops.summed.count() == 1) return sum_windows(loops);
+    }
     Batch batch;
     int count;
     if (axes_.stride[steps_.axis] == 0) {
-      count = sum_lines<L>(loops, batch);
+      const bool is_short = kTuned && loops.summed.count() == 1 && loops.steps <= kShortSteps;
+      count = is_short ? sum_short_lines<L>(loops, batch) : sum_lines<L>(loops, batch);
     } else {
       count = loops.summed.count() == 1 ? sum_within_steps<L>(loops, batch)
                                         : sum_columns<L>(loops, batch);
@@ -146,6 +166,27 @@ class Term {
       }
       for (; s < full; ++s) store_whole(to + s * width, encode<T>(line.any(a, b, s)));
       for (; s < steps; ++s) store(to + s * width, line.any(a, b, s), length - s * width);
+    });
+  }
+
+  // Writes the products out, and pools them. That fills each vector of results, where folding a
+  // step gives only a few.
+  [[gnu::noinline]] void sum_windows(Loops& loops) const {
+    const Reader a = a_, b = b_;
+    const int64_t block = steps_.block;
+    R products[kWindowRows * kMaxWindow + 2 * kLanes<T>];
+    loops.kept.for_each([&](const Offsets<3>& at) JAXGRAD_INLINE {
+      for (int64_t row = 0; row < loops.blocks; row += kWindowRows) {
+        const int64_t rows = std::min(kWindowRows, loops.blocks - row), length = rows * block;
+        for (int64_t i = 0, from = row * block; i < length; i += kLanes<T>, from += kLanes<T>) {
+          prefetch_at(a.data, at[kA] + from + kAhead);
+          prefetch_at(b.data, at[kB] + from + kAhead);
+          store(products + i, a.source.load(at[kA] + from) * b.source.load(at[kB] + from));
+        }
+        Lookahead none{reinterpret_cast<uintptr_t>(products), 0};
+        windows_->run(products, length, result_ + at[kResult] + row, {1, {0, length}, {0, rows}},
+                      {}, none, false);
+      }
     });
   }
 
@@ -237,15 +278,41 @@ class Term {
     return count;
   }
 
+  // As `sum_lines`, where each sum is one line of a few steps, and so is mostly bookkeeping.
+  template <typename L>
+  [[gnu::noinline]] int sum_short_lines(Loops& loops, Batch& batch) const {
+    const Reader a = a_, b = b_;
+    const int64_t last = loops.steps - 1, whole = std::min(loops.whole, last);
+    const int64_t results = steps_.offset(axes_, steps_.block - 1) + 1;
+    const Bits<R> in_last_step = lanes_of_last_step(loops);
+    int count = 0;
+    loops.kept.for_each([&](const Offsets<3>& at) JAXGRAD_INLINE {
+      const L line(b, at[kA], at[kB]);
+      V sum{};
+      int64_t s = 0;
+      for (; s < whole; ++s) {
+        line.prefetch(a, b, s, kAhead, kAhead);
+        sum += line.whole(a, b, s);
+      }
+      for (; s < last; ++s) sum += line.any(a, b, s);
+      sum += as<V>(as<Bits<R>>(line.any(a, b, last)) & in_last_step);
+      writer_.push(batch, count, sum, at[kResult], results);
+    });
+    return count;
+  }
+
+  Bits<R> lanes_of_last_step(const Loops& loops) const {
+    const int64_t before = (loops.steps - 1) * steps_.width();
+    return lane_numbers<R>() < static_cast<Bit<R>>(loops.blocks * steps_.block - before);
+  }
+
   // The result stands still along the line, so all its steps share one sum.
   template <typename L>
   [[gnu::noinline]] int sum_lines(Loops& loops, Batch& batch) const {
     const Reader a = a_, b = b_;
-    const int64_t width = steps_.width(), length = loops.blocks * steps_.block, whole = loops.whole,
-                  steps = loops.steps;
+    const int64_t whole = loops.whole, steps = loops.steps;
     const int64_t results = steps_.offset(axes_, steps_.block - 1) + 1, rows = loops.summed.count();
-    const Bits<R> in_last_step =
-        lane_numbers<R>() < static_cast<Bit<R>>(length - (steps - 1) * width);
+    const Bits<R> in_last_step = lanes_of_last_step(loops);
     int count = 0;
     loops.kept.for_each([&](const Offsets<3>& at) JAXGRAD_INLINE {
       Total<R> total{};
@@ -282,6 +349,7 @@ class Term {
   const int64_t partial_stride_;
   const bool sums_, bypass_;
   Motion motion_ = Motion::kAny;
+  std::optional<AxisPass<R>> windows_;
 };
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA
