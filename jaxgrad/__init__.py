@@ -1,14 +1,14 @@
 """Faster drop-in tile, repeat, multiply, flip and average pooling for JAX."""
 
+import importlib
 import pkgutil
+from typing import TYPE_CHECKING, Any
 
 # A checkout has no compiled modules of its own. This lets it use those of an installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxgrad import primitives
 from jaxgrad._config import default_implementation
-from jaxgrad._explain import explain
-from jaxgrad._optimize import optimize
 from jaxgrad.ops.flip import flip
 from jaxgrad.ops.hermitian import hermitian_complete
 from jaxgrad.ops.multiply import mul, mul_conj, mul_grad, multiply
@@ -23,6 +23,21 @@ from jaxgrad.ops.pool import (
 )
 from jaxgrad.ops.repeat import repeat
 from jaxgrad.ops.tile import tile
+
+if TYPE_CHECKING:
+    from jaxgrad._explain import explain
+    from jaxgrad._optimize import optimize
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Loads the two tools when they are first used, which keeps the import quick."""
+        if name not in ("explain", "optimize"):
+            raise AttributeError(f"module 'jaxgrad' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"jaxgrad._{name}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 
