@@ -18,11 +18,16 @@ _MIN_BYTES = 512 << 10
 _MIN_BYTES_FOR_SHORT_SUMS = 64 << 10
 # With fewer copies of whole rows than this, XLA folds their sum into a matrix product before it.
 _MANY_COPIES = 16
+# XLA sums copies of rows this long about as fast as the kernel does.
+_WIDE_ROW = 16
+# The XLA version writes a half-precision sum over so few channels out, and that is quicker.
+_FEW_CHANNELS = 4
 # Before 0.12, XLA often folds elementwise ops into a float32 sum, and then beats a kernel.
 XLA_FOLDS_INTO_SUMS = jax.__version_info__ < (0, 12)
 
 _FUSES = False, "XLA can fuse it with its neighbours"
 _NOT_FLOAT32_ROWS = True, "XLA sums quickly only over float32 rows"
+_SLOW_SUM = True, "XLA would build its terms, and then sum them slowly"
 _IN_MEMORY = True, "its cotangent is in memory already"
 
 
@@ -64,14 +69,20 @@ def _for_sum_of_copies(call: KernelCall, origin: Origin) -> Verdict:
         return _IN_MEMORY
     if dout.size < _MANY_COPIES * dx.size:
         return _FUSES
-    return _for_long_sums(origin)
+    if origin is Origin.MATRIX_PRODUCT:
+        return _IN_MEMORY
+    return _FUSES if XLA_FOLDS_INTO_SUMS or dx.shape[-1] >= _WIDE_ROW else _SLOW_SUM
 
 
 def _for_multiply_grad(call: KernelCall, origin: Origin) -> Verdict:
     dout, *factors = call.operands
+    sums = {result.shape for result in call.results} - {dout.shape}
+    over_channels = sums == {(*dout.shape[:-1], 1)} and dout.shape[-1] <= _FEW_CHANNELS
+    if over_channels and dout.dtype.itemsize == 2:
+        return False, "XLA adds a few channels in one fused loop"
     if origin is Origin.MEMORY:
         return _IN_MEMORY
-    if all(result.size == dout.size for result in call.results):
+    if not sums:
         return _FUSES
     if dout.dtype.itemsize == 2:
         return True, "XLA would build float32 copies for its sums"
@@ -79,13 +90,9 @@ def _for_multiply_grad(call: KernelCall, origin: Origin) -> Verdict:
     outer = all(array.size < dout.size for array in (*factors, *call.results))
     if outer or jnp.issubdtype(dout.dtype, jnp.complexfloating) or origin is Origin.BROADCAST:
         return _FUSES
-    return _for_long_sums(origin)
-
-
-def _for_long_sums(origin: Origin) -> Verdict:
     if origin is Origin.MATRIX_PRODUCT:
         return _IN_MEMORY
-    return _FUSES if XLA_FOLDS_INTO_SUMS else (True, "XLA would build its terms before their sum")
+    return _FUSES if XLA_FOLDS_INTO_SUMS else _SLOW_SUM
 
 
 def _on_gpu(call: KernelCall) -> Verdict:

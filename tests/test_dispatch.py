@@ -81,7 +81,7 @@ def squares_of_a_product(y):
 @pytest.mark.parametrize(
     ("count", "axis", "dtype", "loss", "want"),
     [
-        (32, 0, jnp.float32, sines, ["reduce"] * FROM_0_12),
+        (32, 0, jnp.float32, sines, []),
         (4, 0, jnp.float32, squares_of_a_product, []),
         (32, 0, jnp.float32, squares_of_a_product, ["reduce"]),
         (4, 1, jnp.float32, sines, ["reduce"]),
@@ -91,6 +91,17 @@ def squares_of_a_product(y):
 def test_xla_keeps_the_float32_sums_of_rows_that_it_can_fuse(count, axis, dtype, loss, want):
     f = gradient(lambda x: jaxgrad.repeat(x, count, axis), loss)
     assert kernels_in(f, LARGE, dtype=dtype) == want
+
+
+def test_newer_xla_is_slow_at_sums_of_narrow_rows():
+    f = gradient(lambda x: jaxgrad.repeat(x, 32, 0))
+    assert kernels_in(f, (4096, 3)) == ["reduce"] * FROM_0_12
+
+
+@pytest.mark.parametrize(("channels", "want"), [(3, []), (21, ["multiply_grad"])])
+def test_xla_keeps_a_half_precision_sum_over_a_few_channels(channels, want):
+    shapes = (100000, channels), (100000, 1), (100000, channels)
+    assert kernels_in(jaxgrad.mul_grad, *shapes, dtype=jnp.float16) == want
 
 
 @pytest.mark.parametrize(
