@@ -32,6 +32,8 @@ template <typename R>
 class AxisPass {
   using V = Vector<R>;
   static constexpr int64_t kStep = kLanes<R>, kTogether = 4;
+  // Sums of more than three rows this wide are quicker four vectors at a time, in `any_row`.
+  static constexpr int64_t kWideRow = 8 * kStep;
 
  public:
   // The axis will be run `piece` outputs at a time, or as near to that as `alignment` allows, for
@@ -71,8 +73,7 @@ class AxisPass {
     Lookahead lookahead = given;
     const Ranges ranges = ranges_;
     const int64_t width = width_, spill = ceil_div(width, kStep) * kStep - width;
-    // Wider rows are quicker four vectors at a time.
-    const int64_t most_rows = width < 8 * kStep ? kGroupRows : 3;
+    const int64_t most_rows = width < kWideRow ? kGroupRows : 3;
     const From* const read_end = from + readable;
     const To* const write_end = to + extent.slabs * extent.outputs.size() * width;
     for (int64_t slab = 0; slab < extent.slabs; ++slab, from += extent.sources.size() * width) {
@@ -158,8 +159,7 @@ class AxisPass {
     const int64_t roomy = (outputs + length - ceil_div(length, kStep) * kStep) / length;
 
     for (int64_t run = 0; run < runs; ++run, to += outputs) {
-      // Sources outside `own` count as zero. A block that loads only from `safe` picks none of
-      // them.
+      // Sources outside `own` count as zero. A block that loads only from `safe` picks none.
       const Bounds<int64_t> own{run * slab_sources, (run + together) * slab_sources};
       const Bounds<int64_t> safe = periodic ? own : Bounds<int64_t>{0, readable};
       const int64_t first_safe = safe.begin - program.least_offset,
@@ -187,8 +187,8 @@ class AxisPass {
   template <typename From, typename To>
   [[gnu::noinline]] void run_groups(const From* from, To* to, int64_t groups,
                                     const Divisor<R> divide, Lookahead& given) const {
-    const auto *const first_tap = program_.taps.data(), *const end =
-                                                            first_tap + program_.taps.size();
+    const auto* const first_tap = program_.taps.data();
+    const auto* const end = first_tap + program_.taps.size();
     const Shuffle<4>* const first_pick = program_.picks.data();
     const int64_t width = width_, stride = program_.block_sources, length = program_.block_outputs;
     Lookahead lookahead = given;

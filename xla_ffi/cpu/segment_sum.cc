@@ -109,7 +109,6 @@ class SegmentSum {
          s = segments.after(s)) {
       if (kTuned && short_rows_ && s.begin >= begin && is_short(s, segments, end))
         s = sum_short(slab, s, segments, end);
-      if (s.begin >= end && end < plan_.rows) break;
       if (s.begin >= begin && s.end <= end) [[likely]] {
         sum(source + s.begin * inner, s.end - s.begin, width, result(slab, s.number) + column);
       } else {

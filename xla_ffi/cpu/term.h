@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "xla_ffi/cpu/axis_pass.h"
+#include "xla_ffi/cpu/block_sums.h"
 #include "xla_ffi/cpu/boxes.h"
 #include "xla_ffi/cpu/bypass.h"
 #include "xla_ffi/cpu/line.h"
@@ -23,11 +23,7 @@ class Term {
   // The steps that share a cache line, and so a prefetch.
   static constexpr int kPerLine = std::min(kCacheLineBytes / kStoredBytes<T>, 4);
   static constexpr int64_t kShortSteps = 8;  // So few vectors can be added in one chain.
-  static constexpr bool kHasWindows = kTuned && kProduct == Product::kReal;
-  // Longer blocks fill a vector well enough by themselves.
-  static constexpr int64_t kMaxWindow = kLanes<T> < 8 ? kLanes<T> - 1 : 7;
-  static constexpr int64_t kMinWindowRows = 128;  // Enough to hide the start of a pass.
-  static constexpr int64_t kWindowRows = 512;     // Their products stay in the L1 cache.
+  static constexpr bool kHasBlockSums = kTuned && kProduct == Product::kReal;
 
  public:
   // If the result has sums, `a` must be the dense array. `partials` is null unless boxes cut them.
@@ -53,13 +49,9 @@ class Term {
                (kProduct == Product::kComplex || !b.negate_odd)) {
       motion_ = Motion::kStreams;
     }
-    // Each element of the result adds the products of one block.
-    if (kHasWindows && motion_ == Motion::kStreams && !partials && steps.axis == 1 &&
-        axes.stride[0] == 0 && axes.stride[1] == 1 && steps.block <= kMaxWindow &&
-        axes.size[1] >= kMinWindowRows) {
-      const Windows blocks{axes.size[1] * steps.block, axes.size[1], steps.block, steps.block};
-      windows_.emplace(Ranges::elements(blocks), 1, kWindowRows, axes.elements() / axes.size[1]);
-    }
+    if (kHasBlockSums && motion_ == Motion::kStreams && !partials &&
+        BlockSums<T>::suits(steps, axes))
+      block_sums_.emplace(steps, axes);
   }
 
   void run(const Box& box) const {
@@ -115,8 +107,12 @@ class Term {
     if constexpr (kProduct != Product::kNone) {
       if (!sums_) return multiply<L>(loops);
     }
-    if constexpr (kHasWindows && kMotion == Motion::kStreams) {
-      if (windows_ && loops.summed.count() == 1) return sum_windows(loops);
+    if constexpr (kHasBlockSums && kMotion == Motion::kStreams) {
+      if (block_sums_ && loops.summed.count() == 1) {
+        return loops.kept.for_each([&](const Offsets<3>& at) {
+          block_sums_->run(a_, at[kA], b_, at[kB], loops.blocks, result_ + at[kResult]);
+        });
+      }
     }
     Batch batch;
     int count;
@@ -137,7 +133,8 @@ class Term {
                   steps = loops.steps;
     T* const result = result_;
     // Lines are whole vectors apart, but a box may start within one.
-    const bool bypass = bypass_ && loops.kept.offset[kResult] * sizeof(T) % kVectorBytes == 0;
+    const bool bypass =
+        kCanBypass && bypass_ && loops.kept.offset[kResult] * sizeof(T) % kVectorBytes == 0;
     const Stores store_whole{bypass};
     const int64_t full = length < kLanes<T> ? 0 : (length - kLanes<T>) / width + 1;
     loops.kept.for_each([&](const Offsets<3>& at) JAXGRAD_INLINE {
@@ -158,7 +155,7 @@ class Term {
         }
       };
       if (kTuned && width == kLanes<T>) {
-        kCanBypass&& bypass ? by_cache_lines(Stores{true}) : by_cache_lines(Stores{false});
+        bypass ? by_cache_lines(Stores{true}) : by_cache_lines(Stores{false});
       }
       for (; s < whole; ++s) {
         line.prefetch(a, b, s, kAhead, kAhead);
@@ -166,27 +163,6 @@ class Term {
       }
       for (; s < full; ++s) store_whole(to + s * width, encode<T>(line.any(a, b, s)));
       for (; s < steps; ++s) store(to + s * width, line.any(a, b, s), length - s * width);
-    });
-  }
-
-  // Writes the products out, and pools them. That fills each vector of results, where folding a
-  // step gives only a few.
-  [[gnu::noinline]] void sum_windows(Loops& loops) const {
-    const Reader a = a_, b = b_;
-    const int64_t block = steps_.block;
-    R products[kWindowRows * kMaxWindow + 2 * kLanes<T>];
-    loops.kept.for_each([&](const Offsets<3>& at) JAXGRAD_INLINE {
-      for (int64_t row = 0; row < loops.blocks; row += kWindowRows) {
-        const int64_t rows = std::min(kWindowRows, loops.blocks - row), length = rows * block;
-        for (int64_t i = 0, from = row * block; i < length; i += kLanes<T>, from += kLanes<T>) {
-          prefetch_at(a.data, at[kA] + from + kAhead);
-          prefetch_at(b.data, at[kB] + from + kAhead);
-          store(products + i, a.source.load(at[kA] + from) * b.source.load(at[kB] + from));
-        }
-        Lookahead none{reinterpret_cast<uintptr_t>(products), 0};
-        windows_->run(products, length, result_ + at[kResult] + row, {1, {0, length}, {0, rows}},
-                      {}, none, false);
-      }
     });
   }
 
@@ -349,7 +325,7 @@ class Term {
   const int64_t partial_stride_;
   const bool sums_, bypass_;
   Motion motion_ = Motion::kAny;
-  std::optional<AxisPass<R>> windows_;
+  std::optional<BlockSums<T>> block_sums_;
 };
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA
