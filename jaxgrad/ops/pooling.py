@@ -97,8 +97,6 @@ def _padded(x: jax.Array, axis: int, low: int, high: int, between: int = 0) -> j
 
 
 def _window_sums(x: jax.Array, axes: dict[int, Windows]) -> jax.Array:
-    if not axes:
-        return x
     every = [axes.get(axis, Windows(n, n, window=1)) for axis, n in enumerate(x.shape)]
     sizes, strides = [w.window for w in every], [w.stride for w in every]
     padding = [(w.pad_low, w.end - w.size) for w in every]

@@ -313,6 +313,23 @@ MIXING = {
 }
 
 
+def program_across_shards(implementation, f, x, kind, want):
+    """`f` and its gradient with the middle axis sharded, checked against `want`."""
+    with jax.set_mesh(mesh := mesh_of(kind)):
+        sharded = put(mesh, x, P(None, "d"))
+        result = compiled(implementation, lambda x: (f(x), gradient(f)(x)), sharded)
+        assert_close(result(sharded), want)
+        return result
+
+
+def check_collectives(ours, plain, x, kind, want):
+    if kind == EXPLICIT:  # jnp refuses most of these, unless it is told how to shard the result.
+        spec = P(None, None if want[0].shape[1] % 4 else "d")
+        plain = jax.sharding.auto_axes(plain, out_sharding=spec)
+    got, native = (program_across_shards("auto", f, x, kind, want) for f in (ours, plain))
+    assert set(collectives(got)) <= set(collectives(native))
+
+
 @pytest.mark.parametrize("name", MIXING)
 @each_axis_type
 def test_an_op_that_mixes_a_sharded_axis_needs_no_collective_that_jnp_does_not(name, kind):
@@ -320,24 +337,13 @@ def test_an_op_that_mixes_a_sharded_axis_needs_no_collective_that_jnp_does_not(n
     x = real(2, 16, 3)
     want = evaluated(lambda x: (plain(x), gradient(plain)(x)), x)
 
-    def program(implementation, f):
-        with jax.set_mesh(mesh := mesh_of(kind)):
-            sharded = put(mesh, x, P(None, "d"))
-            result = compiled(implementation, lambda x: (f(x), gradient(f)(x)), sharded)
-            assert_close(result(sharded), want)
-            return result
-
     if (name, kind) == ("tile", EXPLICIT):
         for f in (ours, plain):
             with pytest.raises(Exception, match="cannot be sharded on dimension 1"):
-                program("auto", f)
+                program_across_shards("auto", f, x, kind, want)
         return
-    if kind == EXPLICIT:  # jnp refuses most of these, unless it is told how to shard the result.
-        spec = P(None, None if want[0].shape[1] % 4 else "d")
-        plain = jax.sharding.auto_axes(plain, out_sharding=spec)
-    native = collectives(program("auto", plain))
-    assert set(collectives(program("auto", ours))) <= set(native)
-    assert custom_calls(program("kernel", ours))
+    check_collectives(ours, plain, x, kind, want)
+    assert custom_calls(program_across_shards("kernel", ours, x, kind, want))
 
 
 @pytest.mark.parametrize(
@@ -354,15 +360,7 @@ def test_shards_that_end_within_a_stride_are_not_gathered(size, window, stride, 
 
     x = real(2, size, 3)
     want = evaluated(lambda x: (plain(x), gradient(plain)(x)), x)
-    with jax.set_mesh(mesh := mesh_of(kind)):
-        sharded = put(mesh, x, P(None, "d"))
-        spec = P(None, None if want[0].shape[1] % 4 else "d")
-        native = jax.sharding.auto_axes(plain, out_sharding=spec) if kind == EXPLICIT else plain
-        program, native_program = (
-            compiled("auto", lambda x, f=f: (f(x), gradient(f)(x)), sharded) for f in (ours, native)
-        )
-        assert_close(program(sharded), want)
-    assert set(collectives(program)) <= set(collectives(native_program))
+    check_collectives(ours, plain, x, kind, want)
 
 
 def test_adaptive_bins_across_shards():
