@@ -21,7 +21,7 @@ endfunction()
 function(jaxgrad_add_cpu_build isa)
   jaxgrad_add_cpu_objects(jaxgrad_cpu_${isa}
     cpu/boxes.cc cpu/copy.cc cpu/hermitian.cc cpu/kernels.cc cpu/lane_program.cc cpu/multiply.cc
-    cpu/pool.cc cpu/ragged_expand.cc cpu/reduce.cc cpu/segment_sum.cc cpu/stream.cc)
+    cpu/pool.cc cpu/ragged_expand.cc cpu/reduce.cc cpu/segment_sum.cc cpu/stream.cc cpu/unpool.cc)
   target_compile_definitions(jaxgrad_cpu_${isa} PRIVATE JAXGRAD_ISA=${isa})
   # The kernels are vectorised by hand. The compiler's own attempts only slow their bookkeeping.
   target_compile_options(jaxgrad_cpu_${isa} PRIVATE -O2 -fno-tree-vectorize -fno-tree-slp-vectorize ${ARGN})

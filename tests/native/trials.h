@@ -281,7 +281,8 @@ class Trials {
       } else {
         window = kind == 1 ? 1 : kind == 2 ? n : 1 + below(kind == 3 ? n + 2 : 5);
         stride = kind == 1 ? 1 : std::max(below(3) ? 1 + below(3) : window + below(2), window / 8);
-        if (kind > 2 && below(2)) low = below(window), high = below(window);
+        if (kind == 4) window = stride = n % 2 == 0 ? 2 : 3;  // Side by side, where that fits.
+        if (kind > 2 && kind != 4 && below(2)) low = below(window), high = below(window);
         // flax allows windows that lie wholly in the padding, where a mean of no elements is NaN.
         if (kind == 7 && (count_padding || divisor)) low += below(9), high += below(9);
         if (low + n + high < window) window = n, low = high = 0;

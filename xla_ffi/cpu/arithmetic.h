@@ -51,17 +51,49 @@ inline Vector<R> pick_lanes(Vector<R> a, Vector<R> b, From) {
   }(std::make_integer_sequence<int, kLanes<R>>());
 }
 
-// Lane i of the result is the sum of the lanes of `vectors[i]`. Overwrites the vectors.
+// Adds neighbouring pieces of `kPiece` lanes: first those of `a` and then those of `b`, within each
+// group of `kGroup` lanes.
+template <typename R, int kPiece, int kGroup>
+JAXGRAD_INLINE inline Vector<R> add_neighbours(Vector<R> a, Vector<R> b) {
+  const auto addends = [&]<int kOdd>(std::integral_constant<int, kOdd>) JAXGRAD_INLINE {
+    return pick_lanes<R>(a, b, [](int lane) {
+      const int place = lane % kGroup, from = (place / kPiece * 2 + kOdd) * kPiece + lane % kPiece;
+      return from / kGroup * kLanes<R> + lane - place + from % kGroup;
+    });
+  };
+  return addends(std::integral_constant<int, 0>{}) + addends(std::integral_constant<int, 1>{});
+}
+
+// Shuffles are cheapest within groups of so many lanes.
 template <typename R>
-inline Vector<R> sums_of_lanes(Vector<R>* vectors) {
-  for (int count = kLanes<R> / 2; count > 0; count /= 2) {
-    for (int i = 0; i < count; ++i) {
-      const Vector<R> a = vectors[2 * i], b = vectors[2 * i + 1];
-      vectors[i] = pick_lanes<R>(a, b, [](int lane) { return 2 * lane; }) +
-                   pick_lanes<R>(a, b, [](int lane) { return 2 * lane + 1; });
-    }
+inline constexpr int kNearLanes = 16 / sizeof(R);
+
+// Lane i of the result is the sum of the lanes of `vectors[i]`.
+template <typename R, int kCount = kLanes<R>>
+JAXGRAD_INLINE inline Vector<R> sums_of_lanes(const Vector<R>* vectors) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    constexpr bool kNear = kCount <= kNearLanes<R>;
+    return add_neighbours<R, kNear ? 1 : kNearLanes<R>, kNear ? kNearLanes<R> : kLanes<R>>(
+        sums_of_lanes<R, kCount / 2>(vectors), sums_of_lanes<R, kCount / 2>(vectors + kCount / 2));
   }
-  return vectors[0];
+}
+
+// Lane i of the result is `from[2 * i] + from[2 * i + 1]`.
+template <typename T>
+JAXGRAD_INLINE inline Reals<T> sums_of_pairs(const T* from) {
+  using R = Real<T>;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const auto [even, odd] = load_even_and_odd(from);
+    return even + odd;
+  } else {
+    const auto mixed =
+        as<Vector<double>>(add_neighbours<R, 1, kNearLanes<R>>(load(from), load(from + kLanes<T>)));
+    return as<Vector<R>>(pick_lanes<double>(mixed, mixed, [](int lane) {
+      return 2 * lane % kLanes<double> + 2 * lane / kLanes<double>;
+    }));
+  }
 }
 
 // The products of complex numbers held as pairs of lanes.
@@ -137,6 +169,11 @@ class Divisor {
   template <bool kDivides>
   JAXGRAD_INLINE Vector<R> apply(Vector<R> v) const {
     return kDivides ? v / by_ : v * by_;
+  }
+  // For a sum that did not start from +0, as all of XLA's do. The product takes one fused step.
+  template <bool kDivides>
+  JAXGRAD_INLINE Vector<R> apply_from_zero(Vector<R> v) const {
+    return kDivides ? (v + 0) / by_ : v * by_ + 0;
   }
 
  private:

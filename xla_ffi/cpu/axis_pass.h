@@ -1,8 +1,8 @@
 // Range sums along one axis of a dense array (slabs, rows, width).
 #pragma once
 
-#include "xla_ffi/cpu/bypass.h"
 #include "xla_ffi/cpu/lane_program.h"
+#include "xla_ffi/cpu/stores.h"
 #include "xla_ffi/cpu/sums.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
@@ -41,7 +41,8 @@ class AxisPass {
   AxisPass(const Ranges& ranges, int64_t width, int64_t piece, int64_t slabs)
       : ranges_(ranges),
         width_(width),
-        program_(LaneProgram<R>::of(ranges, width, piece, slabs)),
+        in_pairs_(kTuned && width == 1 && ranges.is_pairs()),
+        program_(in_pairs_ ? LaneProgram<R>{} : LaneProgram<R>::of(ranges, width, piece, slabs)),
         narrow_(width),
         replicate_(sizeof(R), [&](int lane) { return lane % std::min(width, kStep); }) {}
 
@@ -55,6 +56,7 @@ class AxisPass {
   template <typename From, typename To>
   void run(const From* from, int64_t readable, To* to, const Extent& extent, Divisor<R> divide,
            Lookahead& lookahead, bool bypass) const {
+    if (kTuned && in_pairs_) return by_pairs(from, to, extent, divide, lookahead);
     if (!program_.taps.empty()) return by_program(from, readable, to, extent, divide, lookahead);
     if (NarrowRows<R>::suits(width_)) return by_narrow_rows(from, to, extent, divide);
     // A test of either flag for each vector would slow the loops over rows by a third.
@@ -71,44 +73,71 @@ class AxisPass {
   [[gnu::noinline]] void by_rows(const From* from, int64_t readable, To* to, const Extent extent,
                                  const Divisor<R> divide, Lookahead& given) const {
     Lookahead lookahead = given;
-    const Ranges ranges = ranges_;
-    const int64_t width = width_, spill = ceil_div(width, kStep) * kStep - width;
+    const int64_t width = width_, outputs = extent.outputs.size();
     const int64_t most_rows = width < kWideRow ? kGroupRows : 3;
-    const From* const read_end = from + readable;
-    const To* const write_end = to + extent.slabs * extent.outputs.size() * width;
+    // A row's last vector overlaps the one before. A row that is narrower than a vector runs on
+    // into the next, except near the ends of the arrays.
+    const int64_t last = std::max<int64_t>(width - kStep, 0), spill = last + kStep - width;
+    const From* const read_end = from + readable - spill;
+    const To* const last_write = to + (extent.slabs * outputs - 1) * width - spill;
+    Listed list[kListedOutputs];
     for (int64_t slab = 0; slab < extent.slabs; ++slab, from += extent.sources.size() * width) {
-      for (int64_t j = extent.outputs.begin; j < extent.outputs.end; ++j, to += width) {
-        const Bounds<int64_t> range = ranges.of(j);
-        const int64_t rows = range.size();
-        const From* const a = from + (range.begin - extent.sources.begin) * width;
-        // The common counts run over the row's end in whole vectors, wherever there is room to.
-        const auto whole_vectors = [&](auto sum) JAXGRAD_INLINE {
-          for (int64_t i = 0; i < width; i += kStep) {
-            lookahead.fetch(1);
-            Stores{kBypass}(to + i, encode<To>(divide.template apply<kDivides>(sum(a + i) + 0)));
+      for (int64_t first = 0; first < outputs; first += kListedOutputs) {
+        const int64_t count = std::min(kListedOutputs, outputs - first);
+        if (slab == 0 || count < outputs) list_outputs(extent, first, count, list);
+        for (const Listed* output = list; output < list + count; ++output, to += width) {
+          const int64_t rows = output->rows;
+          const From* const a = from + output->begin;
+          const auto in_vectors = [&](auto sum) JAXGRAD_INLINE {
+            const auto put = [&](int64_t i) JAXGRAD_INLINE {
+              lookahead.fetch(1);
+              const V mean = divide.template apply_from_zero<kDivides>(sum(a + i));
+              store_whole<kBypass>(to + i, encode<To>(mean));
+            };
+            int64_t i = 0;
+            for (; i + kStep < last; i += 2 * kStep) put(i), put(i + kStep);
+            if (i < last) put(i);
+            put(last);
+          };
+          if (!kTuned || (spill && (from + output->end > read_end || to > last_write))) {
+            any_row(a, rows, to, divide);
+          } else if (rows == 1) {
+            in_vectors([](const From* p) JAXGRAD_INLINE { return load(p); });
+          } else if (rows == 2) {
+            in_vectors([=](const From* p) JAXGRAD_INLINE { return load(p) + load(p + width); });
+          } else if (rows == 3) {
+            in_vectors([=](const From* p) JAXGRAD_INLINE {
+              return load(p) + load(p + width) + load(p + 2 * width);
+            });
+          } else if (rows > 0 && rows <= most_rows) {
+            in_vectors([=](const From* p) JAXGRAD_INLINE {
+              V sum = load(p);
+              for (int64_t row = 1; row < rows; ++row) sum += load(p + row * width);
+              return sum;
+            });
+          } else {
+            any_row(a, rows, to, divide);
           }
-        };
-        if (!kTuned || rows < 1 || rows > most_rows || read_end - a < rows * width + spill ||
-            write_end - to < width + spill) {
-          any_row(a, rows, to, divide);
-        } else if (rows == 1) {
-          whole_vectors([](const From* p) JAXGRAD_INLINE { return load(p); });
-        } else if (rows == 2) {
-          whole_vectors([=](const From* p) JAXGRAD_INLINE { return load(p) + load(p + width); });
-        } else if (rows == 3) {
-          whole_vectors([=](const From* p) JAXGRAD_INLINE {
-            return load(p) + load(p + width) + load(p + 2 * width);
-          });
-        } else {
-          whole_vectors([=](const From* p) JAXGRAD_INLINE {
-            V sum = load(p);
-            for (int64_t row = 1; row < rows; ++row) sum += load(p + row * width);
-            return sum;
-          });
         }
       }
     }
     given = lookahead;
+  }
+
+  // Finding an output's range takes as long as adding a short row, so slabs share a list of them.
+  struct Listed {
+    int64_t begin, end, rows;  // The bounds count elements of a slab.
+  };
+  static constexpr int64_t kListedOutputs = 256;
+
+  [[gnu::noinline]] void list_outputs(const Extent& extent, int64_t first, int64_t count,
+                                      Listed* list) const {
+    const Ranges ranges = ranges_;
+    const int64_t width = width_, origin = extent.sources.begin;
+    for (int64_t i = 0, j = extent.outputs.begin + first; i < count; ++i, ++j) {
+      const Bounds<int64_t> range = ranges.of(j);
+      list[i] = {(range.begin - origin) * width, (range.end - origin) * width, range.size()};
+    }
   }
 
   template <typename From, typename To>
@@ -118,6 +147,29 @@ class AxisPass {
     sum_rows<From>(
         rows, width, [&](int64_t row) JAXGRAD_INLINE { return first + row * width; },
         [&](int64_t i, V sum) JAXGRAD_INLINE { store(to + i, divide(sum), width - i); });
+  }
+
+  // The commonest window. Slabs make no difference to it.
+  template <typename From, typename To>
+  [[gnu::noinline]] void by_pairs(const From* from, To* to, const Extent extent,
+                                  const Divisor<R> divide, Lookahead& given) const {
+    const int64_t count = extent.slabs * extent.outputs.size();
+    Lookahead lookahead = given;
+    int64_t i = 0;
+    for (; i + kStep <= count; i += kStep) {
+      if (lookahead.step) {
+        lookahead.fetch(1);
+      } else {
+        for (int64_t at = 0; at < 2 * kStoredBytes<From>; at += kCacheLineBytes)
+          prefetch_at(from + 2 * i, (kPrefetchBytes + at) / sizeof(From));
+      }
+      store(to + i, divide(sums_of_pairs(from + 2 * i) + 0));
+    }
+    given = lookahead;
+    if (i == count) return;
+    From rest[2 * kStep] = {};
+    std::copy(from + 2 * i, from + 2 * count, rest);
+    store(to + i, divide(sums_of_pairs(rest) + 0), count - i);
   }
 
   // For long ranges, and for long runs of outputs that share a range.
@@ -169,9 +221,16 @@ class AxisPass {
         const bool is_safe = first_safe <= at && at <= last_safe;
         if (is_safe && block + kTogether <= roomy && at + (kTogether - 1) * stride <= last_safe) {
           const int64_t in_reach = stride ? (last_safe - at) / stride + 1 : roomy;
-          const int64_t groups = std::min(roomy - block, in_reach) / kTogether;
+          const int64_t count = std::min(roomy - block, in_reach), groups = count / kTogether;
           run_groups(from + at, to + block * length, groups, divide, lookahead);
           block += groups * kTogether;
+          // It is quicker to do some blocks twice than the rest singly.
+          if (const int64_t rest = count % kTogether; rest > 0) {
+            const int64_t again = block + rest - kTogether;
+            run_groups(from + own.begin + origin + again * stride, to + again * length, 1, divide,
+                       lookahead);
+            block += rest;
+          }
           continue;
         }
         const auto read = [&](int64_t i) JAXGRAD_INLINE {
@@ -251,6 +310,7 @@ class AxisPass {
 
   const Ranges ranges_;
   const int64_t width_;
+  const bool in_pairs_;
   const LaneProgram<R> program_;
   const NarrowRows<R> narrow_;
   const Shuffle<4> replicate_;

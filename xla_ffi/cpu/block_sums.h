@@ -26,16 +26,23 @@ class BlockSums {
   // Sums `blocks` blocks of two factors that are both in place.
   [[gnu::noinline]] void run(const FactorReader<T> a, int64_t a_at, const FactorReader<T> b,
                              int64_t b_at, int64_t blocks, T* to) const {
-    constexpr int64_t kAhead = kPrefetchBytes / sizeof(T);
-    R products[kBatch * kMaxBlock + kLanes<T>];
+    constexpr int64_t kAhead = kPrefetchBytes / sizeof(T), kLine = kCacheLineBytes / sizeof(T);
+    alignas(kCacheLineBytes) R products[kBatch * kMaxBlock + kLanes<T>];
     Lookahead none{reinterpret_cast<uintptr_t>(products), 0};
     for (int64_t done = 0; done < blocks; done += kBatch) {
       const int64_t count = std::min(kBatch, blocks - done), length = count * block_;
-      for (int64_t i = 0, from = done * block_; i < length; i += kLanes<T>, from += kLanes<T>) {
-        prefetch_at(a.data, a_at + from + kAhead);
-        prefetch_at(b.data, b_at + from + kAhead);
-        store(products + i, a.source.load(a_at + from) * b.source.load(b_at + from));
+      const int64_t from = done * block_;
+      const T *const x = a.data + a_at + from, *const y = b.data + b_at + from;
+      int64_t i = 0;
+      for (; i + kLine <= length; i += kLine) {
+        prefetch_at(x, i + kAhead);
+        prefetch_at(y, i + kAhead);
+#pragma GCC unroll 8
+        for (int j = 0; j < kLine; j += kLanes<T>)
+          store(products + i + j, load(x + i + j) * load(y + i + j));
       }
+      for (; i < length; i += kLanes<T>)
+        store(products + i, a.source.load(a_at + from + i) * b.source.load(b_at + from + i));
       pass_.run(products, length, to + done, {1, {0, length}, {0, count}}, {}, none, false);
     }
   }

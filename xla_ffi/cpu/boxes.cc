@@ -9,8 +9,8 @@ constexpr int64_t kBoxBytes = 128 << 10;
 constexpr int64_t kRunBytes = 4 << 10;
 // With this many terms to a partial sum, partial sums add little to the traffic.
 constexpr int64_t kTermsPerPartial = 64;
-// Loops take this many steps at a time, and they are whole cache lines if they are whole vectors.
-constexpr int64_t kStepsPerCut = 4;
+// So many blocks are whole cache lines, and whole turns of the loops that take several steps.
+constexpr int64_t kBlocksPerCut = 64;
 
 }  // namespace
 
@@ -52,8 +52,7 @@ void Boxes::choose(std::span<const Axes> results, int item_bytes, int64_t terms)
 // Makes boxes at least `factor` times as long, and all of about one length.
 void Boxes::grow(int axis, int64_t factor) {
   if (factor <= 1) return;
-  const int64_t size = dense_.size[axis],
-                unit = axis == steps_.axis ? kStepsPerCut * steps_.blocks : 1;
+  const int64_t size = dense_.size[axis], unit = axis == steps_.axis ? kBlocksPerCut : 1;
   const int64_t cuts = std::max<int64_t>(size / extent_[axis] / factor, 1);
   extent_[axis] = std::min(ceil_div(ceil_div(size, cuts), unit) * unit, size);
 }

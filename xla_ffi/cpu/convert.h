@@ -114,6 +114,15 @@ inline Reals<T> load(const T* from) {
   return decode<T>(load_raw<kStoredBytes<T>>(from));
 }
 
+// Two vectors' worth of bfloat16. Taking a load apart costs less than widening it in order.
+inline std::pair<Floats, Floats> load_even_and_odd(const BFloat16* from) {
+  const Words both = as<Words>(load_raw<kVectorBytes>(from));
+  return {as<Floats>(both << 16), as<Floats>(both & 0xffff0000)};
+}
+inline Words encode_even_and_odd(Floats even, Floats odd) {
+  return round_to_bfloat16(even) >> 16 | (round_to_bfloat16(odd) & 0xffff0000);
+}
+
 // The first `lanes` elements, and zeros.
 template <typename T>
 inline Reals<T> load(const T* from, int64_t lanes) {
@@ -138,7 +147,10 @@ template <typename T>
 class Source {
  public:
   Source(const void* data, int64_t size) : raw_(data, size * kItem) {}
-  Reals<T> load(int64_t index) const { return decode<T>(raw_.load(index * kItem)); }
+  template <bool kChecks = true>
+  Reals<T> load(int64_t index) const {
+    return decode<T>(raw_.template load<kChecks>(index * kItem));
+  }
 
  private:
   static constexpr int64_t kItem = sizeof(T);

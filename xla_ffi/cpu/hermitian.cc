@@ -40,6 +40,7 @@ class Partners {
 // [first, last) are paired. `Runs`, made for each range of the result, has, in items:
 //   copy(to, own, count)           for entries that have no partner
 //   pair(to, own, other, count)    where `other` moves backward as `to` and `own` move forward.
+// Both may run over by a vector. With `kChecks`, they stop at the ends of the source and the range.
 template <typename MakeRuns>
 void for_each_run(const Hermitian& plan, int64_t length, int64_t source_length, int64_t first,
                   int64_t last, int64_t item_bytes, const std::byte* source, const Threads& threads,
@@ -56,17 +57,22 @@ void for_each_run(const Hermitian& plan, int64_t length, int64_t source_length, 
         row_bytes * (plan.outer.rank && plan.outer.axes[0].negated ? plan.outer.axes[0].size : 1);
     const int64_t prefetched = image_bytes <= kSmallImageBytes ? row_bytes : 0,
                   ahead = image_bytes + kPrefetchBytes;
+    const int64_t margin = ceil_div(kVectorBytes, plan.half * item_bytes), roomy = end / n - margin;
+    const int64_t last_partner = plan.outer.size - 1 - margin;
     int64_t o = begin / n;
     Partners outer(plan.outer, o);
     for (int64_t k = begin % n; o * n < end; ++o, k = 0, outer.next()) {
       if (kTuned && k == 0 && inner == 1) {
-        for (; (o + 1) * n < end; ++o, outer.next()) {
+        for (; o < roomy; ++o, outer.next()) {
+          const int64_t partner = outer.partner();
+          if (partner < margin || partner > last_partner) break;
           for (int64_t i = 0; i < prefetched; i += kCacheLineBytes)
             prefetch_at(source, o * row_bytes + ahead + i);
           const int64_t to = o * n, own = o * source_length;
-          runs.copy(to, own, low);
-          runs.pair(to + low, own + low, outer.partner() * source_length + full - low, high - low);
-          runs.copy(to + high, own + high, n - high);
+          runs.template copy<false>(to, own, low);
+          runs.template pair<false>(to + low, own + low, partner * source_length + full - low,
+                                    high - low);
+          runs.template copy<false>(to + high, own + high, n - high);
         }
       }
       const int64_t stop = std::min(end - o * n, n), to = o * n, own = o * source_length;
@@ -119,17 +125,24 @@ template <int Unit>
 struct MirrorRuns {
   static constexpr int kBytes = Shuffle<Unit>::kBytes;
 
+  template <bool kChecks = true>
   JAXGRAD_INLINE void copy(int64_t to, int64_t own, int64_t count) const {
     for (int64_t i = 0; i < count * item; i += kBytes)
-      store_before(result + to * item + i, stop, source.load(own * item + i));
+      put<kChecks>(to * item + i, source.template load<kChecks>(own * item + i));
   }
 
+  template <bool kChecks = true>
   JAXGRAD_INLINE void pair(int64_t to, int64_t, int64_t other, int64_t count) const {
     for_each_reversed<kBytes>(
         count * item, width, [&](int64_t forward, int64_t backward) JAXGRAD_INLINE {
-          store_before(result + to * item + forward, stop,
-                       reverse(source.load((other + 1) * item - backward)) ^ signs);
+          const auto partners = source.template load<kChecks>((other + 1) * item - backward);
+          put<kChecks>(to * item + forward, reverse.pick(partners) ^ signs);
         });
+  }
+
+  template <bool kChecks>
+  JAXGRAD_INLINE void put(int64_t at, Raw<kBytes> v) const {
+    kChecks ? store_before(result + at, stop, v) : store_raw(result + at, v);
   }
 
   RawSource<kBytes> source;
@@ -145,21 +158,26 @@ struct FoldRuns {
   using R = Real<T>;
   static constexpr int64_t kStep = kLanes<T>;
 
+  template <bool kChecks = true>
   JAXGRAD_INLINE void copy(int64_t to, int64_t own, int64_t count) const {
     for (int64_t i = 0; i < count * item; i += kStep)
-      put(to * item + i, source.load(own * item + i) + 0);
+      put<kChecks>(to * item + i, source.template load<kChecks>(own * item + i) + 0);
   }
 
+  template <bool kChecks = true>
   JAXGRAD_INLINE void pair(int64_t to, int64_t own, int64_t other, int64_t count) const {
     for_each_reversed<kStep>(
         count * item, width, [&](int64_t forward, int64_t backward) JAXGRAD_INLINE {
-          const Vector<R> partners = reverse(source.load((other + 1) * item - backward));
-          put(to * item + forward,
-              source.load(own * item + forward) + flip_signs<R>(partners, signs));
+          const auto partners = source.template load<kChecks>((other + 1) * item - backward);
+          put<kChecks>(to * item + forward, source.template load<kChecks>(own * item + forward) +
+                                                flip_signs<R>(reverse.pick(partners), signs));
         });
   }
 
-  JAXGRAD_INLINE void put(int64_t at, Vector<R> v) const { store(result + at, v, stop - at); }
+  template <bool kChecks>
+  JAXGRAD_INLINE void put(int64_t at, Vector<R> v) const {
+    store(result + at, v, kChecks ? stop - at : kStep);
+  }
 
   Source<T> source;
   T* result;

@@ -79,7 +79,7 @@ template <typename R>
 LaneProgram<R> LaneProgram<R>::compile(const Ranges& ranges, int64_t width, int64_t piece,
                                        int64_t slabs) {
   constexpr int64_t kStep = kLanes<R>;
-  if (width >= 2 * kStep || width == kStep || ranges.reach(kStep) > kMaxTaps * kStep) return {};
+  if (width >= kStep || ranges.reach(kStep) > kMaxTaps * kStep) return {};
   // As many repeats of `unit` rows as fit in a vector, and at least one.
   const auto block_of = [&](int64_t unit) {
     return std::max<int64_t>(kStep / width / unit, 1) * unit;

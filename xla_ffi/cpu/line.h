@@ -24,7 +24,8 @@ struct FactorReader {
 
   FactorReader(const Factor& factor, const Steps& steps)
       : data(static_cast<const T*>(factor.data)),
-        source(factor.data, factor.axes.elements()),
+        size(factor.axes.elements()),
+        source(factor.data, size),
         stride(factor.axes.stride[steps.axis]),
         advance(steps.blocks * stride),
         in_place(advance == steps.width()),
@@ -39,7 +40,11 @@ struct FactorReader {
     return blocks * stride < kLanes<T> ? 0 : (blocks * stride - kLanes<T>) / advance + 1;
   }
 
+  // The greatest offset from which `steps` can load whole vectors without leaving the array.
+  int64_t last_start(int64_t steps) const { return size - (steps - 1) * advance - kLanes<T>; }
+
   const T* data;
+  int64_t size;
   Source<T> source;
   int64_t stride, advance;  // From one block to the next, and from one step to the next.
   bool in_place;            // Whether it moves as the dense array does.
@@ -49,54 +54,64 @@ struct FactorReader {
 
 template <typename T, Product kProduct, Motion kMotion>
 class Line {
-  using R = Real<T>;
-  using V = Vector<R>;
-  using Reader = FactorReader<T>;
+  using V = Reals<T>;
 
  public:
-  Line() = default;
-  JAXGRAD_INLINE Line(const Reader& b, int64_t a_offset, int64_t b_offset)
-      : a_at_(a_offset), b_at_(b_offset) {
+  using R = Real<T>;
+  using Reader = FactorReader<T>;
+  static constexpr int64_t kItemBytes = sizeof(T);
+  static constexpr bool kStands = kMotion == Motion::kStands;
+  static constexpr bool kStreams = kMotion == Motion::kStreams;
+
+  JAXGRAD_INLINE Line(const Reader& a, const Reader& b, int64_t a_offset, int64_t b_offset)
+      : a_(a.data + a_offset), b_(b.data + b_offset) {
     if constexpr (kMotion == Motion::kStands && kProduct != Product::kNone) {
-      fixed_ = flip_signs<R>(b.spread(b.source.load(b_offset)), b.signs);
+      fixed_ = flip_signs<R>(b.spread.pick(b.source.load(b_offset)), b.signs);
     }
   }
 
-  // One of the `whole_steps` of both factors, where `a` is in place.
-  JAXGRAD_INLINE V whole(const Reader& a, const Reader& b, int64_t step) const {
-    const V first = load(a.data + a_at_ + step * a.advance);
-    if constexpr (kMotion == Motion::kStands) return times(a, first, fixed_);
-    if constexpr (kMotion == Motion::kStreams)
-      return times(a, first, signed_b(b, load(b.data + b_at_ + step * a.advance)));
-    return times(a, first, signed_b(b, b.spread(load(b.data + b_at_ + step * b.advance))));
+  // The vector that starts `i` lanes along the line, and ends within it. Not for kAny.
+  JAXGRAD_INLINE V at(const Reader& a, const Reader& b, int64_t i) const {
+    const V first = load(a_ + i);
+    return kStreams ? times(a, b, first, load(b_ + i)) : product(a, first, fixed_);
   }
 
-  // Two `whole` steps of full width in bfloat16, encoded. Taking the even and the odd elements of
-  // one load apart costs a third less than widening and narrowing them in order.
-  static constexpr bool kHasPairs =
-      kTuned && std::is_same_v<T, BFloat16> && kMotion != Motion::kAny;
-  JAXGRAD_INLINE Words pair(const Reader& a, const Reader& b, int64_t step) const {
-    constexpr uint32_t kUpper = 0xffff0000;
-    const auto split = [&](const T* from) JAXGRAD_INLINE {
-      const Words both = as<Words>(load_raw<kVectorBytes>(from + step * kLanes<T>));
-      return std::pair{as<Floats>(both << 16), as<Floats>(both & kUpper)};
-    };
-    const auto [a_even, a_odd] = split(a.data + a_at_);
-    const auto [b_even, b_odd] =
-        kMotion == Motion::kStreams
-            ? split(b.data + b_at_)
-            : std::pair{pick_lanes<R>(fixed_, fixed_, [](int lane) { return 2 * lane; }),
-                        pick_lanes<R>(fixed_, fixed_, [](int lane) { return 2 * lane + 1; })};
-    return round_to_bfloat16(a_even * b_even) >> 16 | (round_to_bfloat16(a_odd * b_odd) & kUpper);
+  // As `at`, ready to store. In bfloat16 it is two vectors.
+  static constexpr int kStoreLanes = (1 + std::is_same_v<T, BFloat16>)*kLanes<T>;
+  JAXGRAD_INLINE auto encoded_at(const Reader& a, const Reader& b, int64_t i) const {
+    if constexpr (kStoreLanes == kLanes<T>) {
+      return encode<T>(at(a, b, i));
+    } else {
+      const auto [a_even, a_odd] = load_even_and_odd(a_ + i);
+      const auto [b_even, b_odd] =
+          kStreams
+              ? load_even_and_odd(b_ + i)
+              : std::pair{pick_lanes<R>(fixed_, fixed_, [](int lane) { return 2 * lane; }),
+                          pick_lanes<R>(fixed_, fixed_, [](int lane) { return 2 * lane + 1; })};
+      return encode_even_and_odd(a_even * b_even, a_odd * b_odd);
+    }
+  }
+
+  // A step whose loads stay within both factors, where `a` is in place.
+  JAXGRAD_INLINE V whole(const Reader& a, const Reader& b, int64_t step) const {
+    if constexpr (kMotion != Motion::kAny) return at(a, b, step * a.advance);
+    return times(a, b, load(a_ + step * a.advance), b.spread.pick(load(b_ + step * b.advance)));
   }
 
   // Any step. Lanes past the end of the line are unspecified.
   JAXGRAD_INLINE V any(const Reader& a, const Reader& b, int64_t step) const {
-    V first = a.source.load(a_at_ + step * a.advance);
-    if constexpr (kMotion == Motion::kStands) return times(a, first, fixed_);
-    const V second = b.source.load(b_at_ + step * b.advance);
-    if constexpr (kMotion == Motion::kStreams) return times(a, first, signed_b(b, second));
-    return times(a, a.spread(first), signed_b(b, b.spread(second)));
+    const V first = a.source.load(a_ - a.data + step * a.advance);
+    if constexpr (kMotion == Motion::kStands) return product(a, first, fixed_);
+    const V second = b.source.load(b_ - b.data + step * b.advance);
+    if constexpr (kStreams) return times(a, b, first, second);
+    return times(a, b, a.spread.pick(first), b.spread.pick(second));
+  }
+
+  // The product of two vectors that are lined up, with the factors' signs. A real product keeps
+  // its signs in b, and takes kAny if b moves and has some.
+  JAXGRAD_INLINE static V times(const Reader& a, const Reader& b, V first, V second) {
+    const bool has_signs = kProduct == Product::kComplex || !kStreams;
+    return product(a, first, has_signs ? flip_signs<R>(second, b.signs) : second);
   }
 
   // Of several steps in a row, whether the `nth` may be the first to reach some cache line.
@@ -104,29 +119,21 @@ class Line {
     return nth * kStoredBytes<T> % kCacheLineBytes == 0;
   }
 
-  // Asks for what `whole` would read `a_ahead` and `b_ahead` elements on.
-  JAXGRAD_INLINE void prefetch(const Reader& a, const Reader& b, int64_t step, int64_t a_ahead,
-                               int64_t b_ahead) const {
-    prefetch_at(a.data, a_at_ + step * a.advance + a_ahead);
-    if constexpr (kMotion == Motion::kStreams)
-      prefetch_at(b.data, b_at_ + step * a.advance + b_ahead);
+  // Asks for what `at` would read so many elements `ahead`, in a and in b.
+  JAXGRAD_INLINE void prefetch(int64_t i, const Offsets<2>& ahead) const {
+    prefetch_at(a_, ahead[0], i);
+    if constexpr (kStreams) prefetch_at(b_, ahead[1], i);
   }
 
  private:
-  // A real product keeps its signs in b, and takes kAny if b moves and has some.
-  JAXGRAD_INLINE static V signed_b(const Reader& b, V v) {
-    return kProduct == Product::kReal && kMotion == Motion::kStreams ? v
-                                                                     : flip_signs<R>(v, b.signs);
-  }
-
-  JAXGRAD_INLINE static V times(const Reader& a, V first, V second) {
+  JAXGRAD_INLINE static V product(const Reader& a, V first, V second) {
     if constexpr (kProduct == Product::kComplex)
       return complex_product<R>(flip_signs<R>(first, a.signs), second);
     return kProduct == Product::kReal ? first * second : first;
   }
 
-  int64_t a_at_, b_at_;
-  V fixed_;
+  const T *a_, *b_;
+  V fixed_{};
 };
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA

@@ -9,8 +9,8 @@ namespace jaxgrad::cpu {
 // times as long as computing them. This asks Linux for 2 MiB pages instead.
 void prefer_huge_pages(void* data, int64_t bytes);
 
-// Results of at least this size are written past the caches. An ordinary store first reads the line
-// that it will overwrite, which is wasted on a result too large to stay cached for its reader.
+// An op that moves at least this much writes its results past the caches. An ordinary store first
+// reads the line that it will overwrite, which is wasted if that will not stay cached for a reader.
 int64_t bypass_bytes();
 void set_bypass_bytes(int64_t bytes);
 

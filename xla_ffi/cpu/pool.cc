@@ -6,10 +6,11 @@
 #include <optional>
 
 #include "xla_ffi/cpu/axis_pass.h"
-#include "xla_ffi/cpu/bypass.h"
 #include "xla_ffi/cpu/kernels.h"
 #include "xla_ffi/cpu/pool_divisors.h"
 #include "xla_ffi/cpu/pool_tiles.h"
+#include "xla_ffi/cpu/stores.h"
+#include "xla_ffi/cpu/unpool.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
@@ -33,7 +34,7 @@ class Pool {
     }
     // Passes along the innermost axes cost the most for each element, so they go where the data is
     // smallest: last when pooling, and first in the transpose.
-    double written = 0;  // By all the passes of a pooling, in vectors.
+    double written = 0;  // By all the passes, in vectors.
     for (int n = cut; n < kAxes; ++n) {
       const int i = transposed ? kAxes - 1 - (n - cut) : n;
       if (axes[i].is_identity()) continue;
@@ -41,10 +42,11 @@ class Pool {
       for (int j = 0; j < i; ++j)
         slabs *= transposed && j >= cut ? axes[j].sources : axes[j].outputs;
       const int64_t piece = i > cut ? axes[i].outputs : tiles_.length;
-      passes_[i].emplace(axes[i], transposed ? result_stride_[i] : source_stride_[i], piece, slabs);
+      const int64_t width = transposed ? result_stride_[i] : source_stride_[i];
+      passes_[i].emplace(axes[i], width, piece, slabs);
       if (piece < axes[i].outputs) tiles_.length -= piece % passes_[i]->alignment();
       order_[pass_count_++] = i;
-      written += static_cast<double>(slabs) * axes[i].outputs * source_stride_[i] / kLanes<T>;
+      written += static_cast<double>(slabs) * axes[i].outputs * width / kLanes<T>;
     }
     for (int i = 0; i < cut; ++i) gathers_ |= !axes[i].is_identity();
     // Where a tile has one run of sources, the next one's follow it.
@@ -76,8 +78,9 @@ class Pool {
       tiles *= size[i] = i < cut ? axes[i].outputs : ceil_div(axes[i].outputs, tiles_.length);
 
     const bool bypass = pass_count_ > 0 && passes_[order_[pass_count_ - 1]]->writes_in_order() &&
-                        bypasses(plan_.result, plan_.batch * result_stride_[0] * sizeof(T),
-                                 kStoredBytes<T>, kStoredBytes<T>);
+                        bytes_to_align(plan_.result, kStoredBytes<T>) == 0 &&
+                        bypasses(plan_.batch * result_stride_[0] * sizeof(T),
+                                 plan_.batch * (source_stride_[0] + result_stride_[0]) * sizeof(T));
     // Pooling takes about twice as long as moving the same elements.
     const int64_t bytes = plan_.batch * (source_stride_[0] + result_stride_[0]) * sizeof(R);
     parallel_for(threads, tiles, 2 * bytes, [&](int64_t begin, int64_t end) {
@@ -133,9 +136,9 @@ class Pool {
       }
     }
 
-    const int64_t after = from + (lookahead_step_ ? sources.size() * source_stride_[cut] : 0);
-    Lookahead lookahead{reinterpret_cast<uintptr_t>(plan_.source) + after * sizeof(T),
-                        lookahead_step_};
+    const T* const source = static_cast<const T*>(plan_.source) + from;
+    const T* const next = lookahead_step_ ? source + sources.size() * source_stride_[cut] : source;
+    Lookahead lookahead{reinterpret_cast<uintptr_t>(next), lookahead_step_};
     for (int n = 0; n < pass_count_; ++n) {
       const int axis = order_[n];
       Extent extent{1, sources, outputs};
@@ -153,8 +156,7 @@ class Pool {
           return passes_[axis]->run(held, kCapacity, destination, extent, divide, lookahead,
                                     past_caches);
         const int64_t readable = plan_.batch * source_stride_[0] - from;
-        passes_[axis]->run(static_cast<const T*>(plan_.source) + from, readable, destination,
-                           extent, divide, lookahead, past_caches);
+        passes_[axis]->run(source, readable, destination, extent, divide, lookahead, past_caches);
       };
       if (last && !divides_last) return pass(result, bypass);
       pass(spare, false);
@@ -228,10 +230,13 @@ void run(const PoolPlan& plan, const Threads& threads) {
 }
 
 void run(const PoolGradPlan& plan, const Threads& threads) {
+  if (is_repeat(plan)) return unpool(plan, threads);
   visit_real(plan.dtype, [&]<typename T>(T) { Pool<T>(plan, true).run(threads); });
 }
 
 const char* strategy(const PoolPlan& plan) { return describe(plan, false); }
-const char* strategy(const PoolGradPlan& plan) { return describe(plan, true); }
+const char* strategy(const PoolGradPlan& plan) {
+  return is_repeat(plan) ? "scaled repeat" : describe(plan, true);
+}
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA

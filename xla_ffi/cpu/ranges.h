@@ -35,6 +35,11 @@ class Ranges {
     return outputs == sources && pace_ == 1 && scale_ == 1 && low_ == 0 && high_ == 1;
   }
 
+  // Whether output j is of sources 2j and 2j + 1, with none left over.
+  bool is_pairs() const {
+    return sources == 2 * outputs && pace_ == 2 * scale_ && low_ == 0 && high_ / scale_ == 2;
+  }
+
   JAXGRAD_INLINE Bounds<int64_t> of(int64_t j) const {
     return {clipped(j * pace_ + low_), clipped(j * pace_ + high_)};
   }

@@ -18,6 +18,13 @@ template <typename T>
 class SegmentSum {
   using R = Real<T>;
   static constexpr int64_t kTileWidth = kTileSteps * kLanes<T>;  // Wider rows are shared out too.
+  static constexpr int64_t kMaxUsual = kMaxUsualSteps * kLanes<T>;
+  // Masks are loaded from across this step from ones to zeros.
+  static constexpr auto kEdge = [] {
+    std::array<Bit<R>, 2 * kMaxUsual + kLanes<T>> edge{};
+    std::fill_n(edge.begin(), kMaxUsual, -1);
+    return edge;
+  }();
 
  public:
   explicit SegmentSum(const SegmentSumPlan& plan)
@@ -28,6 +35,8 @@ class SegmentSum {
         steps_(axes_, kLanes<T>),
         writer_(steps_, axes_, plan.result, nullptr, 1),
         short_rows_(plan.inner <= kLanes<T> ? kShortSteps * steps_.blocks : 0),
+        usual_(usual_steps(plan, steps_.blocks) * steps_.width()),
+        overrun_(ceil_div(usual_ + kLanes<T>, plan.inner)),
         slabs_(plan.batch * plan.outer),
         tiles_(ceil_div(plan.inner, kTileWidth)) {
     const int64_t row_bytes = std::min(plan.inner, kTileWidth) * sizeof(T);
@@ -69,33 +78,34 @@ class SegmentSum {
         [&](int64_t i, Vector<R> sums) JAXGRAD_INLINE { store(to + i, sums, width - i); });
   }
 
-  // Whether a segment is of a few vectors, and is followed by another within the chunk.
-  JAXGRAD_INLINE bool is_short(const Segment& s, const Segments& segments, int64_t end) const {
-    return s.end < end && s.end - s.begin <= short_rows_ && !segments.is_last(s);
-  }
-
-  // Sums short segments from `s` on, with no branch on their lengths. Gives the first that is not.
-  [[gnu::noinline]] Segment sum_short(int64_t slab, const Segment& start, const Segments& given,
+  // Sums the short segments from `first` on that end before `end`. Gives the next. Those of a usual
+  // length take no branch on it.
+  [[gnu::noinline]] Segment sum_short(int64_t slab, const Segment& first, const Segments& segments,
                                       int64_t end) const {
-    const int64_t inner = plan_.inner, step = steps_.width(),
-                  usual = usual_steps(plan_, steps_.blocks) * step;
-    const int64_t origin = slab * plan_.rows * inner, results = slab * plan_.segments * inner;
-    const Source<T> source(plan_.source, slabs_ * plan_.rows * inner);
+    const int64_t inner = plan_.inner, step = steps_.width(), usual = usual_;
+    const T* const source = static_cast<const T*>(plan_.source) + slab * plan_.rows * inner;
+    const int64_t results = slab * plan_.segments * inner;
+    // The loads of a segment may run on past it, but not past the array.
+    const int64_t limit = std::min(end, (slabs_ - slab) * plan_.rows - overrun_);
     SumBatch<R> batch;
     int count = 0;
-    const Segments segments = given;
-    Segment s = start;
-    for (; is_short(s, segments, end); s = segments.after(s)) {
-      const int64_t first = origin + s.begin * inner, elements = (s.end - s.begin) * inner;
-      Bits<R> left = static_cast<Bit<R>>(elements) - lane_numbers<R>();
-      Vector<R> sum{};
-      for (int64_t i = 0, stop = std::max(usual, elements); i < stop;
-           i += step, left -= static_cast<Bit<R>>(step))
-        sum += left > 0 ? source.load(first + i) : Vector<R>{};
-      writer_.push(batch, count, sum, results + s.number * inner, inner);
-    }
+    const auto sum = [&](int64_t number, int64_t begin, int64_t rows) JAXGRAD_INLINE {
+      const T* from = source + begin * inner;
+      prefetch_at(from, kPrefetchBytes / sizeof(T));
+      int64_t left = rows * inner;
+      Vector<R> sums{};
+      for (; left > usual; left -= step, from += step) sums += load(from);
+      const Bit<R>* const masks = kEdge.data() + kMaxUsual - left;
+      int64_t i = 0;
+      do {
+        sums += as<Vector<R>>(as<Bits<R>>(load(from + i)) &
+                              as<Bits<R>>(load_raw<kVectorBytes>(masks + i)));
+      } while ((i += step) < usual);
+      writer_.push(batch, count, sums, results + number * inner, inner);
+    };
+    const Segment next = segments.while_ordinary(first, short_rows_, limit, sum);
     writer_.write(batch, count);
-    return {s.number, s.begin, s.end};  // A copy, so that `s` stays in registers.
+    return next;
   }
 
   void sum_chunk(int64_t slab, int64_t chunk, int64_t column) const {
@@ -107,7 +117,7 @@ class SegmentSum {
     // The last chunk also has the empty segments past the last row.
     for (Segment s = index_.find(slab / plan_.outer, begin); s.begin < end || end == plan_.rows;
          s = segments.after(s)) {
-      if (kTuned && short_rows_ && s.begin >= begin && is_short(s, segments, end))
+      if (kTuned && short_rows_ && s.begin >= begin && s.end - s.begin <= short_rows_)
         s = sum_short(slab, s, segments, end);
       if (s.begin >= begin && s.end <= end) [[likely]] {
         sum(source + s.begin * inner, s.end - s.begin, width, result(slab, s.number) + column);
@@ -144,6 +154,8 @@ class SegmentSum {
   const Steps steps_;
   const SumWriter<T> writer_;
   const int64_t short_rows_;  // Zero if a row is wider than a vector.
+  const int64_t usual_;       // The elements that every short segment loads.
+  const int64_t overrun_;     // In rows, how far past a segment that may go.
   const int64_t slabs_, tiles_;
   int64_t chunk_rows_, chunks_;
 };

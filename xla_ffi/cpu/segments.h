@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "xla_ffi/cpu/simd.h"
 #include "xla_ffi/plan/plans.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
@@ -30,16 +31,56 @@ class Segments {
   bool is_last(const Segment& segment) const { return segment.number + 1 == ragged_.segments; }
   Segment after(const Segment& segment) const { return at(segment.number + 1, segment.end); }
 
+  // Calls `f(number, begin, rows)` for each segment from `first` on that has at most `most` rows,
+  // ends before `limit` and is not the last. Gives the first that is otherwise.
+  template <typename F>
+  JAXGRAD_INLINE Segment while_ordinary(const Segment& first, int64_t most, int64_t limit,
+                                        F f) const {
+    const Ragged ragged = ragged_;
+    int64_t number = first.number, begin = first.begin;
+    for (; number < ragged.segments - 1; ++number) {
+      const int64_t rows = ragged.raw_count(0, number);
+      // A negative count is taken for a large one.
+      if (static_cast<uint64_t>(rows) > static_cast<uint64_t>(most) || begin + rows >= limit) break;
+      f(number, begin, rows);
+      begin += rows;
+    }
+    return at(number, begin);
+  }
+
+  // The row that comes `count` segments after the first row, `begin`, of segment `number`.
+  int64_t skip(int64_t number, int64_t begin, int64_t count) const {
+    using Counts = Vector<int32_t>;
+    using Sums = Vector<uint64_t>;
+    constexpr int64_t kStep = sizeof(Counts) / sizeof(int32_t);
+    const int64_t end = number + count;
+    // Lanes of 64 bits hold the sum of any 2^32 counts.
+    if (!ragged_.wide_counts && count <= UINT32_MAX) {
+      const auto* const counts = static_cast<const int32_t*>(ragged_.counts);
+      Sums sums{};
+      for (; number + kStep <= end; number += kStep) {
+        const auto some = as<Counts>(load_raw<kVectorBytes>(counts + number));
+        const Sums pairs = as<Sums>(some > 0 ? some : 0);
+        sums += (pairs >> 32) + (pairs & UINT32_MAX);
+      }
+      for (int i = 0; i < kStep / 2; ++i)
+        begin += static_cast<int64_t>(std::min<uint64_t>(sums[i], ragged_.rows - begin));
+    }
+    for (; number < end && begin < ragged_.rows; ++number) begin += ragged_.count(0, number);
+    return std::min(begin, ragged_.rows);
+  }
+
  private:
   Ragged ragged_;  // With the counts of this batch alone.
 };
 
+inline constexpr int64_t kMaxUsualSteps = 8;  // A mispredicted branch costs about as much.
+
 // How many steps of `rows_per_step` cover twice the mean count, or 1 if that takes many. A loop of
 // that many steps for every segment is quicker than one whose end the processor cannot predict.
 inline int64_t usual_steps(const Ragged& ragged, int64_t rows_per_step) {
-  constexpr int64_t kMaxSteps = 8;  // A mispredicted branch costs about as much.
   const int64_t steps = ceil_div(2 * ragged.rows, ragged.segments * rows_per_step);
-  return steps <= kMaxSteps ? steps : 1;
+  return steps <= kMaxUsualSteps ? steps : 1;
 }
 
 // The first rows of a bounded number of evenly spaced segments.
@@ -50,11 +91,9 @@ class SegmentIndex {
         marks_(std::min(kMaxMarks / ragged.batch, ragged.segments / kMinSpacing)),
         spacing_(ragged.segments / (marks_ + 1)) {
     for (int64_t b = 0; marks_ > 0 && b < ragged.batch; ++b) {
-      for (int64_t mark = 0, number = 0, row = 0; mark < marks_; ++mark) {
-        for (const int64_t stop = number + spacing_; number < stop && row < ragged.rows; ++number)
-          row += ragged.count(b, number);
-        rows_[b * marks_ + mark] = std::min(row, ragged.rows);
-      }
+      const Segments segments(ragged, b);
+      for (int64_t mark = 0, row = 0; mark < marks_; ++mark)
+        rows_[b * marks_ + mark] = row = segments.skip(mark * spacing_, row, spacing_);
     }
   }
 

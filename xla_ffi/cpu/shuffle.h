@@ -29,20 +29,33 @@ class Shuffle {
   }
 
   template <typename V>
-  V operator()(V v) const {
+  JAXGRAD_INLINE V operator()(V v) const {
+    return apply<true>(v);
+  }
+
+  // Quicker, where the lanes that come from nowhere may hold anything.
+  template <typename V>
+  JAXGRAD_INLINE V pick(V v) const {
+    return apply<false>(v);
+  }
+
+ private:
+  template <bool kZeroes, typename V>
+  JAXGRAD_INLINE V apply(V v) const {
     static_assert(sizeof(V) == kBytes);
 #if defined(__AVX512BW__)
     // An index of -1 picks from the second vector.
     if constexpr (kBytes == 64 && Unit == 4) {
       return as<V>(_mm512_permutex2var_epi32(as<__m512i>(v), as<__m512i>(index_), __m512i{}));
     } else if constexpr (kBytes == 64) {
-      const __mmask32 used = ~_mm512_movepi16_mask(as<__m512i>(index_));
+      const __mmask32 used = kZeroes ? ~_mm512_movepi16_mask(as<__m512i>(index_)) : ~0u;
       return as<V>(_mm512_maskz_permutexvar_epi16(used, as<__m512i>(index_), as<__m512i>(v)));
     }
 #elif defined(__AVX2__)
     if constexpr (kBytes == 32) {
-      return as<V>(as<Indices>(_mm256_permutevar8x32_epi32(as<__m256i>(v), as<__m256i>(index_))) &
-                   (index_ >= 0));
+      const auto picked =
+          as<Indices>(_mm256_permutevar8x32_epi32(as<__m256i>(v), as<__m256i>(index_)));
+      return as<V>(kZeroes ? picked & (index_ >= 0) : picked);
     }
 #endif
     if constexpr (kBytes == 16) {
@@ -57,11 +70,41 @@ class Shuffle {
     }
   }
 
- private:
   using Index =
       std::conditional_t<kBytes == 16, int8_t, std::conditional_t<Unit == 2, int16_t, int32_t>>;
   using Indices = Vector<Index, kBytes>;
   Indices index_{};
+};
+
+// Fills the widest vector from 16 bytes, in one step whatever the size of the pieces.
+class Spread {
+ public:
+  static constexpr int kSourceBytes = 16;
+
+  // Byte i of the result is byte `from(i)` of the argument, or anything if that is kNoLane.
+  template <typename From>
+  explicit Spread(From from)
+      : index_(tabulate<Raw<kVectorBytes>>([&](int i) { return std::max<int>(from(i), 0); })) {}
+
+  JAXGRAD_INLINE Raw<kVectorBytes> operator()(Raw<kSourceBytes> v) const {
+    using V = Raw<kVectorBytes>;
+#if defined(__AVX512BW__)
+    const __m512i copies = _mm512_maskz_broadcast_i32x4(0xffff, as<__m128i>(v));
+    return as<V>(_mm512_shuffle_epi8(copies, as<__m512i>(index_)));
+#elif defined(__AVX2__)
+    const __m256i copies = _mm256_broadcastsi128_si256(as<__m128i>(v));
+    return as<V>(_mm256_shuffle_epi8(copies, as<__m256i>(index_)));
+#elif defined(__x86_64__)
+    return as<V>(_mm_shuffle_epi8(as<__m128i>(v), as<__m128i>(index_)));
+#elif defined(__aarch64__)
+    return as<V>(vqtbl1q_u8(as<uint8x16_t>(v), as<uint8x16_t>(index_)));
+#else
+    return tabulate<V>([&](int i) { return v[index_[i]]; });
+#endif
+  }
+
+ private:
+  Raw<kVectorBytes> index_;
 };
 
 // Calls `f` with the largest unit that a shuffle of items of `item_bytes` can use.

@@ -161,11 +161,11 @@ inline constexpr int kCacheLineBytes = 64;
 // Far enough ahead to cover the latency of memory.
 inline constexpr int64_t kPrefetchBytes = 4 << 10;
 
-// Asks for an element to be brought to the L2 cache. It need not exist.
+// Asks for element `ahead + index` to be brought to the L2 cache. It need not exist.
 template <typename T>
-JAXGRAD_INLINE inline void prefetch_at(const T* data, int64_t index) {
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + index * sizeof(T)), 0, 2);
+JAXGRAD_INLINE inline void prefetch_at(const T* data, int64_t ahead, int64_t index = 0) {
+  const uintptr_t base = reinterpret_cast<uintptr_t>(data) + ahead * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const T*>(base) + index, 0, 2);
 }
 
 // A buffer that whole vectors are read from at any offset, so that loops need no tails.
@@ -177,9 +177,10 @@ class RawSource {
         size_(size),
         whole_(std::max<int64_t>(size - Bytes + 1, 0)) {}
 
-  // What lies outside the buffer reads as zero.
+  // What lies outside the buffer reads as zero. Without `kChecks`, nothing may.
+  template <bool kChecks = true>
   Raw<Bytes> load(int64_t offset) const {
-    if (static_cast<uint64_t>(offset) < whole_) [[likely]] {
+    if (!kChecks || static_cast<uint64_t>(offset) < whole_) [[likely]] {
       return load_raw<Bytes>(data_ + offset);
     }
     return load_clipped(data_, size_, offset);

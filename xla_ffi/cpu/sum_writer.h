@@ -8,8 +8,8 @@ namespace jaxgrad::cpu::JAXGRAD_ISA {
 
 template <typename R>
 struct SumBatch {
-  static constexpr int kCapacity =
-      16;  // A multiple of the lanes, and few enough for loads and stores to overlap.
+  // A multiple of the lanes, and few enough for loads and stores to overlap.
+  static constexpr int kCapacity = 16;
   Vector<R> sums[kCapacity];
   int64_t offsets[kCapacity];  // Rising.
   int64_t rooms[kCapacity];    // How many elements may be stored from each offset on.
@@ -42,6 +42,17 @@ class SumWriter {
   [[gnu::noinline]] void write(SumBatch<R>& batch, int count) const {
     partials_ ? write(batch, count, partials_, Divisor<R>())
               : write(batch, count, result_, divide_);
+  }
+
+  // Writes the sums of `count` steps along a line, which are `advance` apart and end at `end`.
+  [[gnu::noinline]] void write_steps(V* sums, int64_t count, int64_t offset, int64_t advance,
+                                     int64_t end) const {
+    fold_.in_place(sums, count);
+    const auto write = [&](auto* to, const Divisor<R> divide) JAXGRAD_INLINE {
+      for (int64_t i = 0; i < count; ++i, offset += advance)
+        store(to + offset, divide(sums[i]), end - offset);
+    };
+    partials_ ? write(partials_, Divisor<R>()) : write(result_, divide_);
   }
 
   // Adds up the `count` partial sums, `size` apart, of the result's elements [begin, end).

@@ -26,18 +26,23 @@ void run_terms(const Terms& given, const Threads& threads) {
   const Boxes boxes(given.dense, steps, sizeof(T), {given.axes, static_cast<size_t>(given.count)},
                     given.scratch.bytes / sizeof(R));
 
+  int64_t traffic = given.a[0].axes.elements() * sizeof(T);
+  for (int t = 0; t < given.count; ++t) {
+    const int64_t factor = kProduct == Product::kNone ? 0 : given.b[t].axes.elements();
+    traffic += (factor + given.axes[t].elements()) * sizeof(T);
+  }
+
   std::optional<Term<T, kProduct>> terms[2];
   R* scratch = static_cast<R*>(given.scratch.data);
-  int64_t elements = given.a[0].axes.elements(), partial_elements[2] = {};
+  int64_t partial_elements[2] = {};
   for (int t = 0; t < given.count; ++t) {
     const int64_t size = given.axes[t].elements(), partials = boxes.partials(given.axes[t]);
     terms[t].emplace(boxes, steps, given.a[t], given.b[t], given.axes[t], given.results[t],
-                     partials > 1 ? scratch : nullptr, given.divisor);
+                     partials > 1 ? scratch : nullptr, given.divisor, traffic);
     if (partials > 1) scratch += partial_elements[t] = partials * size;
-    elements += size + (kProduct == Product::kNone ? 0 : given.b[t].axes.elements());
   }
 
-  parallel_for(threads, boxes.count(), elements * sizeof(T), [&](int64_t begin, int64_t end) {
+  parallel_for(threads, boxes.count(), traffic, [&](int64_t begin, int64_t end) {
     for (int64_t number = begin; number < end; ++number) {
       const Box box = boxes.box(number);
       for (int t = 0; t < given.count; ++t) terms[t]->run(box);

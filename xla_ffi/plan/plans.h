@@ -89,9 +89,12 @@ struct Ragged {
   bool wide_counts;  // int64, not int32.
 
   JAXGRAD_HOST_DEVICE int64_t count(int64_t b, int64_t segment) const {
+    return clamp(raw_count(b, segment));
+  }
+  JAXGRAD_HOST_DEVICE int64_t raw_count(int64_t b, int64_t segment) const {
     const int64_t at = b * segments + segment;
-    return clamp(wide_counts ? static_cast<const int64_t*>(counts)[at]
-                             : static_cast<const int32_t*>(counts)[at]);
+    return wide_counts ? static_cast<const int64_t*>(counts)[at]
+                       : static_cast<const int32_t*>(counts)[at];
   }
   JAXGRAD_HOST_DEVICE int64_t clamp(int64_t raw) const {
     return raw < 0 ? 0 : raw > rows ? rows : raw;
