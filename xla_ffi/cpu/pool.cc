@@ -50,10 +50,10 @@ class Pool {
     }
     for (int i = 0; i < cut; ++i) gathers_ |= !axes[i].is_identity();
     // Where a tile has one run of sources, the next one's follow it.
-    if (!transposed && !gathers_ && pass_count_ > 1) {
+    if (!transposed && !gathers_ && pass_count_ > 0) {
       const double bytes = static_cast<double>(plan.batch) * source_stride_[0] * sizeof(T);
       lookahead_step_ = static_cast<uintptr_t>(
-          std::min<double>(bytes / written / Lookahead::kPrefetches, kCacheLineBytes));
+          std::min<double>(bytes / written / Lookahead::kPrefetches, 2*kCacheLineBytes));
     }
     if (plan.divisor == 0) {
       divisors_.emplace(plan, cut);

@@ -54,6 +54,8 @@ struct PoolTiles {
       length = std::min(std::max({longest(target, true), 8 * axis.overlap(), int64_t{1}}), most);
       // An outer axis costs no more than a pass does, so a cut that gives large tiles is put off.
       const bool small = inner <= static_cast<double>(target) || cut >= 3;
+      // Nor is a pass worth making for one row, when runs are being added anyway.
+      if (cut == 2 && length == 1 && !transposed && !axes[1].is_identity()) continue;
       if (most >= (cut >= 3 ? 1 : least) && small) break;
     }
     length = ceil_div(axes[cut].outputs, ceil_div(axes[cut].outputs, length));

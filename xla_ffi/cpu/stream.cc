@@ -8,7 +8,8 @@ namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
 
 // The buffers take turns this often, so that all their streams are in flight together.
-constexpr int64_t kTurnBytes = 512;
+// Stores past the caches need short turns, and in the caches the turns themselves would show.
+constexpr int64_t kTurnBytes = 2 << 10, kBypassTurnBytes = 512;
 
 using V = Raw<kVectorBytes>;
 
@@ -85,7 +86,7 @@ void run(const StreamPlan& plan, const Threads& threads) {
       bypasses(written, total) && std::ranges::all_of(plan.results, [](const auto& result) {
         return bytes_to_align(result.data, kVectorBytes) == 0;
       });
-  const int64_t turns = ceil_div(largest, kTurnBytes);
+  const int64_t turns = ceil_div(largest, bypass ? kBypassTurnBytes : kTurnBytes);
   parallel_for(threads, turns, total, [&](int64_t begin, int64_t end) {
     visit_bypass(bypass, [&](auto past) {
       // The reads must happen even with no result.

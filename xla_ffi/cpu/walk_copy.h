@@ -152,14 +152,20 @@ class WalkCopy {
     // A line whose lowest load is at `at + lowest`, below `safe`, stays within the source.
     const int64_t lowest = std::min<int64_t>(reach, 0);
     const uint64_t safe = std::max<int64_t>(source_bytes_ - kLoadBytes - std::abs(reach) + 1, 0);
-    lines.for_each(count, [&](const Offsets<1>& at) JAXGRAD_INLINE {
-      if (static_cast<uint64_t>(at[0] + lowest) < safe) [[likely]] {
-        step.template take<kBypass, kStands>(at[0], to, steps);
-      } else {
-        copy_part(at[0], to, steps, bytes);
-      }
-      to += bytes;
-    });
+    const auto copy = [&](int64_t known_steps) JAXGRAD_INLINE {
+      lines.for_each(count, [&](const Offsets<1>& at) JAXGRAD_INLINE {
+        if (static_cast<uint64_t>(at[0] + lowest) < safe) [[likely]] {
+          step.template take<kBypass, kStands>(at[0], to, known_steps);
+        } else {
+          copy_part(at[0], to, steps, bytes);
+        }
+        to += bytes;
+      });
+    };
+    // In the shortest lines, counting the steps would take as long as taking them.
+    if (kTuned && steps == 2) return copy(2);
+    if (kTuned && steps == 3) return copy(3);
+    copy(steps);
   }
 
   void copy_long_lines(int64_t begin, int64_t end) const {
