@@ -21,6 +21,9 @@ constexpr int64_t kMaxChunks = 4096;
 // Neighbouring segments differ in length, so lanes idle when a warp holds several. Rows shorter
 // than this are read in 4-byte words, which spreads each over more of a warp.
 constexpr int64_t kMinVectorRowBytes = 256;
+// A team would use only part of each sector in rows shorter than this. So the block stages all its
+// segments' rows, which lie end to end, if they are no more than twice as many as expected.
+constexpr int64_t kSectorBytes = 32, kMaxStagedBytes = 32 << 10;
 
 template <typename T>
 struct Args {
@@ -30,6 +33,7 @@ struct Args {
   Divider groups;            // The teams across a row.
   int chunk_shift;           // A chunk is 2^chunk_shift rows.
   int64_t chunks;            // In a line, or 0.
+  int staged;                // The most elements that a block may stage, or 0.
   const T* source;
   Wide<T>* chunk_sums;  // (batch, outer, chunks, inner).
   T* result;
@@ -117,6 +121,21 @@ __device__ __forceinline__ Values<Wide<T>, V> sum_share(const Args<T>& args, con
   return sums;
 }
 
+// The elements of the source that hold the segments of a block, from `first` on.
+template <typename T>
+__device__ __forceinline__ Bounds<int64_t> elements_of_block(const Args<T>& args, int64_t first) {
+  const Segment head = segment_at(args, first),
+                tail = segment_at(args, min(first + args.teams.teams(), args.all_segments) - 1);
+  return {(head.line * args.rows + head.begin) * args.inner,
+          (tail.line * args.rows + tail.end) * args.inner};
+}
+
+// Shared memory holds the teams' sums, a flag for each team, and then what is staged.
+template <typename T, int V>
+constexpr int kFlagsAt = Teams::kRoom<Values<Wide<T>, V>>;
+template <typename T, int V>
+constexpr int kStagedAt = kFlagsAt<T, V> + kThreads * sizeof(bool);
+
 template <typename T, int V>
 __global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
     sum_segments(const __grid_constant__ Args<T> args) {
@@ -132,14 +151,26 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
   const Segment own = has_segment ? segment_at(args, first + seat.team) : Segment{};
   const bool is_long = own.end - own.begin > kLongRowsPerMember * teams.members();
   Sums sums{};
-  if (live && !is_long)
+  const auto held = V == 1 && args.staged ? elements_of_block(args, first) : Bounds<int64_t>{};
+  if (V == 1 && 0 < held.size() && held.size() <= args.staged) {
+    const Span<const T> span(args.source + held.begin, held.size(), kStagedAt<T, V>);
+    span.read();
+    await_staged();
+    if (has_segment && !is_long) {
+      const int width = args.inner, rows = own.end - own.begin;
+      const int at = (own.line * args.rows + own.begin) * width + column - held.begin;
+      for (int row = seat.member; row < rows; row += teams.members())
+        sums.at[0] += widen(span[at + row * width]);
+    }
+  } else if (live && !is_long) {
     sums = sum_share(args, own, column, Rows<V>{args.inner, seat.member, teams.members()});
+  }
   sums = teams.sum(sums, seat);
   if (live && has_segment && !is_long && seat.member == 0) {
     store(args.result + (first + seat.team) * args.inner + column, pack<T>(sums));
   }
 
-  bool* long_segments = shared_at<bool>(Teams::kRoom<Sums>);
+  bool* long_segments = shared_at<bool>(kFlagsAt<T, V>);
   if (seat.team < teams.teams() && seat.member == 0 && seat.lane == 0) {
     long_segments[seat.team] = is_long;
   }
@@ -177,6 +208,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
   });
 }
 
+template <typename T>
+bool is_narrow(const SegmentSumPlan& plan) {
+  return plan.inner * int64_t{sizeof(T)} < kSectorBytes;
+}
+
 template <typename T, int V>
 void enqueue_variant(const SegmentSumPlan& plan, const Offsets& offsets, Queue& queue) {
   const int64_t lines = plan.batch * plan.outer, columns = plan.inner / V;
@@ -191,25 +227,33 @@ void enqueue_variant(const SegmentSumPlan& plan, const Offsets& offsets, Queue& 
   // A block can take a line this short by itself.
   const bool chunked = plan.rows > kLongRowsPerMember * most;
 
+  const Teams teams(lanes, floor_pow2(members));
+  const int64_t expected = teams.teams() * ceil_div(plan.rows, plan.segments) * plan.inner;
+  const int64_t staged = is_narrow<T>(plan) && expected * int64_t{sizeof(T)} <= kMaxStagedBytes
+                             ? std::min<int64_t>(2 * expected, kMaxStagedBytes / sizeof(T))
+                             : 0;
+
   const Args<T> args{offsets,
                      plan.rows,
                      plan.inner,
                      lines * plan.segments,
-                     Teams(lanes, floor_pow2(members)),
+                     teams,
                      Teams(lanes, most),
                      Divider(groups),
                      shift,
                      chunked ? plan.rows >> shift : 0,
+                     static_cast<int>(staged),
                      static_cast<const T*>(plan.source),
                      static_cast<Wide<T>*>(offsets.spare.data),
                      static_cast<T*>(plan.result)};
-  constexpr int kShared = Teams::kRoom<Values<Wide<T>, V>> + kThreads * sizeof(bool);
+  constexpr int kShared = kStagedAt<T, V>;
   if (args.chunks > 0) {
     queue.launch<sum_chunks<T, V>>(
         "chunk sums", {lines * args.chunks * groups, args.whole_block.threads(), kShared}, args);
   }
-  const Grid grid{ceil_div(args.all_segments, args.teams.teams()) * groups, args.teams.threads(),
-                  kShared};
+  const Grid grid{ceil_div(args.all_segments, teams.teams()) * groups,
+                  staged ? kThreads : teams.threads(),
+                  kShared + (staged ? Span<T>::room_for(staged) : 0)};
   queue.launch<sum_segments<T, V>>("segment sums", grid, args);
 }
 
@@ -228,7 +272,8 @@ void enqueue(const SegmentSumPlan& plan, Queue& queue) {
       return enqueue_variant<T, kPerVector<T>>(plan, *offsets, queue);
     }
     if constexpr (kIsHalf<T>) {
-      if (word_bytes >= 4) return enqueue_variant<T, 2>(plan, *offsets, queue);
+      if (word_bytes >= 4 && !is_narrow<T>(plan))
+        return enqueue_variant<T, 2>(plan, *offsets, queue);
     }
     enqueue_variant<T, 1>(plan, *offsets, queue);
   });

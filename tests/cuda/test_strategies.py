@@ -58,7 +58,7 @@ KINDS = [
     ("counts without scratch", "serial ragged copy", [F32], lambda t: calls.ragged_expand(FEW, 2, 190, 5, t).with_scratch(0)),
     ("short segments", "offsets + segment sums", REAL, lambda t: calls.segment_sum(FEW, 2, 190, 6, t)),
     ("one segment holds most, odd rows", "offsets + chunk sums + segment sums", REAL, lambda t: calls.segment_sum(SKEWED, 2, 18000, 3, t)),
-    ("one segment holds most, even rows", "offsets + chunk sums + segment sums", [F16, BF16], lambda t: calls.segment_sum(SKEWED, 1, 18000, 6, t)),
+    ("one segment holds most, even rows", "offsets + chunk sums + segment sums", [F16, BF16], lambda t: calls.segment_sum(SKEWED, 1, 18000, 18, t)),
     ("one segment holds most, wide rows", "offsets + chunk sums + segment sums", REAL, lambda t: calls.segment_sum(SKEWED // 9, 1, 2000, 136, t)),
     ("segments without scratch", "serial segment sums", REAL, lambda t: calls.segment_sum(FEW, 2, 190, 5, t).with_scratch(0)),
     ("completion to even rows", "paired rows", [F32, C64, C128], lambda t: calls.mirror((9, 30, 32), [1, 2], t)),
