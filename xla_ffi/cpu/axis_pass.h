@@ -109,7 +109,9 @@ class AxisPass {
             in_vectors([=](const From* p) JAXGRAD_INLINE {
               return load(p) + load(p + width) + load(p + 2 * width);
             });
-          } else if (rows > 3 && rows <= most_rows) {
+          } else if (rows == 0) {
+            in_vectors([](const From*) JAXGRAD_INLINE { return V{}; });
+          } else if (rows <= most_rows) {
             in_vectors([=](const From* p) JAXGRAD_INLINE {
               V sum = (load(p) + load(p + width)) + (load(p + 2 * width) + load(p + 3 * width));
               for (int64_t row = 4; row < rows; ++row) sum += load(p + row * width);

@@ -53,7 +53,7 @@ class Pool {
     if (!transposed && !gathers_ && pass_count_ > 0) {
       const double bytes = static_cast<double>(plan.batch) * source_stride_[0] * sizeof(T);
       lookahead_step_ = static_cast<uintptr_t>(
-          std::min<double>(bytes / written / Lookahead::kPrefetches, 2*kCacheLineBytes));
+          std::min<double>(bytes / written / Lookahead::kPrefetches, 2 * kCacheLineBytes));
     }
     if (plan.divisor == 0) {
       divisors_.emplace(plan, cut);
