@@ -20,7 +20,9 @@ _MIN_BYTES_FOR_SHORT_SUMS = 64 << 10
 _MANY_COPIES = 16
 # XLA sums copies of rows this long about as fast as the kernel does.
 _WIDE_ROW = 16
-# The XLA version writes a half-precision sum over so few channels out, and that is quicker.
+# And runs of this many copies along the last axis, which are rows to it.
+_LONG_RUN = 32
+# The XLA version writes a float16 sum over so few channels out, and that is quicker.
 _FEW_CHANNELS = 4
 # Before 0.12, XLA often folds elementwise ops into a float32 sum, and then beats a kernel.
 XLA_FOLDS_INTO_SUMS = jax.__version_info__ < (0, 12)
@@ -63,7 +65,7 @@ def _for_sum_of_copies(call: KernelCall, origin: Origin) -> Verdict:
     [dout], [dx] = call.operands, call.results
     if origin is Origin.BROADCAST:
         return False, "its cotangent is a broadcast, which XLA never builds"
-    if dout.dtype != jnp.float32 or dx.shape[-1] != dout.shape[-1]:
+    if dout.dtype != jnp.float32 or dx.shape[-1] < dout.shape[-1] < _LONG_RUN:
         return _NOT_FLOAT32_ROWS
     if origin is Origin.MEMORY:
         return _IN_MEMORY
@@ -78,7 +80,7 @@ def _for_multiply_grad(call: KernelCall, origin: Origin) -> Verdict:
     dout, *factors = call.operands
     sums = {result.shape for result in call.results} - {dout.shape}
     over_channels = sums == {(*dout.shape[:-1], 1)} and dout.shape[-1] <= _FEW_CHANNELS
-    if over_channels and dout.dtype.itemsize == 2:
+    if over_channels and dout.dtype == jnp.float16:
         return False, "XLA adds a few channels in one fused loop"
     if origin is Origin.MEMORY:
         return _IN_MEMORY

@@ -85,6 +85,7 @@ def squares_of_a_product(y):
         (4, 0, jnp.float32, squares_of_a_product, []),
         (32, 0, jnp.float32, squares_of_a_product, ["reduce"]),
         (4, 1, jnp.float32, sines, ["reduce"]),
+        (32, 1, jnp.float32, sines, ["reduce"] * FROM_0_12),
         (4, 0, jnp.bfloat16, sines, ["reduce"]),
     ],
 )
@@ -98,10 +99,17 @@ def test_newer_xla_is_slow_at_sums_of_narrow_rows():
     assert kernels_in(f, (4096, 3)) == ["reduce"] * FROM_0_12
 
 
-@pytest.mark.parametrize(("channels", "want"), [(3, []), (21, ["multiply_grad"])])
-def test_xla_keeps_a_half_precision_sum_over_a_few_channels(channels, want):
+@pytest.mark.parametrize(
+    ("channels", "dtype", "want"),
+    [
+        (3, jnp.float16, []),
+        (21, jnp.float16, ["multiply_grad"]),
+        (3, jnp.bfloat16, ["multiply_grad"]),
+    ],
+)
+def test_xla_keeps_a_float16_sum_over_a_few_channels(channels, dtype, want):
     shapes = (100000, channels), (100000, 1), (100000, channels)
-    assert kernels_in(jaxgrad.mul_grad, *shapes, dtype=jnp.float16) == want
+    assert kernels_in(jaxgrad.mul_grad, *shapes, dtype=dtype) == want
 
 
 @pytest.mark.parametrize(
