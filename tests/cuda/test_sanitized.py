@@ -40,8 +40,8 @@ def sanitized_python():
     [
         ["tests/cuda/test_random_shapes.py"],
         ["tests/cuda/test_strategies.py", "-k", "SHUFFLED"],
-        ["tests/cuda/test_large_arrays.py"],
-        ["tests/ops", "-k", "emulator and test_each_kind"],
+        pytest.param(["tests/cuda/test_large_arrays.py"], marks=pytest.mark.stress),
+        pytest.param(["tests/ops", "-k", "emulator and test_each_kind"], marks=pytest.mark.stress),
     ],
     ids=lambda selection: selection[0],
 )
