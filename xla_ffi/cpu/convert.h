@@ -115,9 +115,11 @@ inline Reals<T> load(const T* from) {
 }
 
 // Two vectors' worth of bfloat16. Taking a load apart costs less than widening it in order.
+inline std::pair<Floats, Floats> decode_even_and_odd(Raw<kVectorBytes> raw) {
+  return {as<Floats>(as<Words>(raw) << 16), as<Floats>(as<Words>(raw) & 0xffff0000)};
+}
 inline std::pair<Floats, Floats> load_even_and_odd(const BFloat16* from) {
-  const Words both = as<Words>(load_raw<kVectorBytes>(from));
-  return {as<Floats>(both << 16), as<Floats>(both & 0xffff0000)};
+  return decode_even_and_odd(load_raw<kVectorBytes>(from));
 }
 inline Words encode_even_and_odd(Floats even, Floats odd) {
   return round_to_bfloat16(even) >> 16 | (round_to_bfloat16(odd) & 0xffff0000);

@@ -13,24 +13,23 @@ int64_t item_bytes(const CopyPlan& plan) {
 // Whether a step takes no more than one item, and so has nothing to rearrange.
 bool has_long_items(const CopyPlan& plan) { return 2 * item_bytes(plan) > kVectorBytes; }
 
+template <typename Picker>
+void copy_with(const CopyPlan& plan, const CopySteps& steps, int unit, const Threads& threads) {
+  const Picker picker(unit, [&](int lane) { return steps.source_lane(lane, unit); });
+  const auto arrange = [picker](Raw<Picker::kBytes> v) { return picker.pick(v); };
+  copy_walk<Picker::kBytes>(plan, steps, arrange, threads);
+}
+
 }  // namespace
 
 void run(const CopyPlan& plan, const Threads& threads) {
-  if (has_long_items(plan)) {
-    const auto as_loaded = [](Raw<kVectorBytes> v) { return v; };
-    return copy_walk<kVectorBytes>(plan, CopySteps(plan, kVectorBytes), as_loaded, threads);
-  }
-  if constexpr (kVectorBytes > Spread::kSourceBytes) {
-    if (const CopySteps steps(plan, kVectorBytes); steps.span() <= Spread::kSourceBytes) {
-      const Spread spread([&](int byte) { return steps.source_lane(byte, 1); });
-      return copy_walk<Spread::kSourceBytes>(plan, steps, spread, threads);
-    }
-  }
-  visit_unit(item_bytes(plan), [&]<int Unit>(std::integral_constant<int, Unit>) {
-    constexpr int kBytes = Shuffle<Unit>::kBytes;
-    const CopySteps steps(plan, kBytes);
-    const Shuffle<Unit> shuffle(Unit, [&](int lane) { return steps.source_lane(lane, Unit); });
-    copy_walk<kBytes>(plan, steps, [shuffle](Raw<kBytes> v) { return shuffle.pick(v); }, threads);
+  const CopySteps widest(plan, kVectorBytes);
+  if (has_long_items(plan))
+    return copy_walk<kVectorBytes>(plan, widest, [](Raw<kVectorBytes> v) { return v; }, threads);
+  if (kVectorBytes > Spread::kBytes && widest.span() <= Spread::kBytes)
+    return copy_with<Spread>(plan, widest, 1, threads);
+  visit_unit(item_bytes(plan), [&](auto unit) {
+    copy_with<Shuffle<unit>>(plan, CopySteps(plan, Shuffle<unit>::kBytes), unit, threads);
   });
 }
 

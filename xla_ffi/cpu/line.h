@@ -107,11 +107,11 @@ class Line {
     return times(a, b, a.spread.pick(first), b.spread.pick(second));
   }
 
-  // The product of two vectors that are lined up, with the factors' signs. A real product keeps
-  // its signs in b, and takes kAny if b moves and has some.
-  JAXGRAD_INLINE static V times(const Reader& a, const Reader& b, V first, V second) {
-    const bool has_signs = kProduct == Product::kComplex || !kStreams;
-    return product(a, first, has_signs ? flip_signs<R>(second, b.signs) : second);
+  // The product of two vectors that are lined up, of which the second has its signs already.
+  JAXGRAD_INLINE static V product(const Reader& a, V first, V second) {
+    if constexpr (kProduct == Product::kComplex)
+      return complex_product<R>(flip_signs<R>(first, a.signs), second);
+    return kProduct == Product::kReal ? first * second : first;
   }
 
   // Of several steps in a row, whether the `nth` may be the first to reach some cache line.
@@ -126,10 +126,11 @@ class Line {
   }
 
  private:
-  JAXGRAD_INLINE static V product(const Reader& a, V first, V second) {
-    if constexpr (kProduct == Product::kComplex)
-      return complex_product<R>(flip_signs<R>(first, a.signs), second);
-    return kProduct == Product::kReal ? first * second : first;
+  // As `product`, with both factors' signs. A real product keeps
+  // its signs in b, and takes kAny if b moves and has some.
+  JAXGRAD_INLINE static V times(const Reader& a, const Reader& b, V first, V second) {
+    const bool has_signs = kProduct == Product::kComplex || !kStreams;
+    return product(a, first, has_signs ? flip_signs<R>(second, b.signs) : second);
   }
 
   const T *a_, *b_;

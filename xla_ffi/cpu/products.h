@@ -1,36 +1,16 @@
 // Products with no sum: multiply itself, and the gradient of an operand that was not broadcast.
 #pragma once
 
-#include <numeric>
 #include <optional>
 
+#include "xla_ffi/cpu/cycle.h"
 #include "xla_ffi/cpu/line.h"
 #include "xla_ffi/cpu/stores.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 
-// Where `b` is broadcast within a block, the fewest blocks that are whole vectors of the dense
-// array. One load of `b` serves them all, so no lane idles, whatever the size of a block.
-template <typename R>
-struct Cycle {
-  Cycle(const Steps& steps, const Axes& b)
-      : blocks(kLanes<R> / std::gcd<int64_t>(steps.block, kLanes<R>)),
-        vectors(blocks * steps.block / kLanes<R>),
-        suits(blocks * b.stride[steps.axis] <= kLanes<R> && b.size[steps.axis] >= blocks) {
-    for (int i = 0; suits && i < vectors; ++i) {
-      spreads[i] =
-          Shuffle<4>(sizeof(R), [&](int lane) { return steps.offset(b, i * kLanes<R> + lane); });
-    }
-  }
-
-  const int64_t blocks, vectors;
-  const bool suits;
-  Shuffle<4> spreads[kLanes<R>];
-};
-
 template <typename T, Product kProduct>
 class Products {
-  using R = Real<T>;
   using Reader = FactorReader<T>;
   static constexpr int64_t kItem = sizeof(T), kAhead = kPrefetchBytes / kItem;
   static constexpr int64_t kCacheLine = kCacheLineBytes / kItem;
@@ -62,7 +42,7 @@ class Products {
         in_whole_stores(result_ + lines.offset[kResult], length * kItem, kVectorBytes);
     if constexpr (kTuned) {
       if (cycle_ && cycle_->suits && blocks >= cycle_->blocks)
-        return visit_bypass(bypass, [&](auto past) { by_cycles<past>(lines, blocks); });
+        return visit_bypass(bypass, [&](auto past) { by_cycles<past, L::kStands>(lines, blocks); });
       if constexpr (kMotion != Motion::kAny) {
         if (!cycle_ && length >= L::kStoreLanes) {
           if (!past_caches_ && length < kLongLine) return short_lines<L>(lines, length, ahead);
@@ -149,31 +129,42 @@ class Products {
   }
 
   // A line's last cycle overlaps the one before.
-  template <bool kBypass>
+  template <bool kBypass, bool kStands>
   [[gnu::noinline]] void by_cycles(Odometer<3>& lines, int64_t blocks) const {
-    using L = Line<T, kProduct, Motion::kAny>;
+    using C = Cycle<T, kProduct>;
     const Reader a = a_, b = b_;
-    const Shuffle<4>* const spreads = cycle_->spreads;
-    const int64_t block = steps_.block, cycle = cycle_->blocks, vectors = cycle_->vectors;
+    const C& pattern = *cycle_;
+    const int64_t block = steps_.block, cycle = pattern.blocks, vectors = pattern.vectors;
     const int64_t piece = Staging::kPieceBytes / (cycle * block * kItem) * cycle;
     T* const result = result_;
     Staging::Buffer buffer;
     Staging staging(buffer, !kBypass && past_caches_ && piece > 0);
     lines.for_each([&](const Offsets<3>& at) JAXGRAD_INLINE {
-      const auto write = [&](T* to, int64_t begin, int64_t end) JAXGRAD_INLINE {
-        for (int64_t next = begin; next < end; next += cycle) {
-          const int64_t first = std::min(next, end - cycle), b_at = at[kB] + first * b.stride;
-          const T* const from = a.data + at[kA] + first * block;
-          T* const out = to + (first - begin) * block;
-          prefetch_at(b.data, b_at + kAhead);
-          const Vector<R> factors = b.source.load(b_at);
-          for (int64_t i = 0; i < vectors; ++i) {
-            prefetch_at(from, i * kLanes<T> + kAhead);
-            store_whole<kBypass>(
-                out + i * kLanes<T>,
-                encode<T>(L::times(a, b, load(from + i * kLanes<T>), spreads[i].pick(factors))));
-          }
+      // A `b` that stands is lined up once.
+      typename C::Factors held[kLanes<T>];
+      if (kStands)
+        pattern.for_each(b, at[kB], [&](int64_t i, auto v) JAXGRAD_INLINE { held[i] = v; });
+      const auto put_cycle = [&](T* to, const T* from, int64_t b_at) JAXGRAD_INLINE {
+        const auto put = [&](int64_t i, auto factors) JAXGRAD_INLINE {
+          prefetch_at(from, kAhead, i * C::kStep);
+          store_whole<kBypass>(to + i * C::kStep, C::times(a, from + i * C::kStep, factors));
+        };
+        if constexpr (kStands) {
+          for (int64_t i = 0; i < vectors; ++i) put(i, held[i]);
+        } else {
+          prefetch_at(b.data, kAhead, b_at);
+          pattern.for_each(b, b_at, put);
         }
+      };
+      const auto write = [&](T* to, int64_t begin, int64_t end) JAXGRAD_INLINE {
+        const T* from = a.data + at[kA] + begin * block;
+        int64_t b_at = at[kB] + begin * b.stride, left = end - begin;
+        for (; left >= cycle; left -= cycle) {
+          put_cycle(to, from, b_at);
+          to += cycle * block, from += cycle * block, b_at += cycle * b.stride;
+        }
+        if (const int64_t back = cycle - left; left > 0)
+          put_cycle(to - back * block, from - back * block, b_at - back * b.stride);
       };
       in_pieces(staging, result + at[kResult], blocks, block, piece, write);
     });
@@ -196,7 +187,7 @@ class Products {
   const Reader &a_, &b_;
   T* const result_;
   const bool past_caches_, whole_vectors_;
-  std::optional<Cycle<R>> cycle_;
+  std::optional<Cycle<T, kProduct>> cycle_;
 };
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA

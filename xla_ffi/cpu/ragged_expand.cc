@@ -11,9 +11,9 @@ int64_t traffic_of(const RaggedExpandPlan& plan) {
   return plan.batch * plan.outer * (plan.segments + plan.rows) * plan.inner;
 }
 
-// `fill(from, to, bytes, put)` writes copies of the source's row at `from`, through `put(to,
-// vector)`. It may write up to `overrun` past its `bytes`.
-template <bool kBypass, typename Fill>
+// `fill(from, to, bytes, put)` writes copies of the source's row at `from`. Through `put(to,
+// vector)`, it may write up to `overrun` past its `bytes`.
+template <typename Fill>
 void expand(const RaggedExpandPlan& plan, const Threads& threads, int64_t overrun, Fill given) {
   const SegmentIndex index(plan);
   const int64_t count = plan.batch * plan.outer * plan.rows;
@@ -21,10 +21,9 @@ void expand(const RaggedExpandPlan& plan, const Threads& threads, int64_t overru
     const Fill fill = given;
     const int64_t inner = plan.inner, rows = plan.rows, roomy = end - ceil_div(overrun, inner);
     const std::byte* const stop = plan.result + end * inner;
-    const auto put = [](std::byte* to, auto v) JAXGRAD_INLINE { store_whole<kBypass>(to, v); };
+    const auto put = [](std::byte* to, auto v) JAXGRAD_INLINE { store_raw(to, v); };
     const auto put_checked = [&](std::byte* to, auto v) JAXGRAD_INLINE {
-      if (stop - to >= static_cast<int64_t>(sizeof(v))) return put(to, v);
-      if (to < stop) store_raw<1>(to, v, stop - to);
+      if (to < stop) store_before(to, stop, v);
     };
     for (int64_t slab = begin / rows; slab * rows < end; ++slab) {
       const int64_t first = std::max<int64_t>(begin - slab * rows, 0),
@@ -46,39 +45,42 @@ void expand(const RaggedExpandPlan& plan, const Threads& threads, int64_t overru
   });
 }
 
-template <int kBytes>
-RawSource<kBytes> source_of(const RaggedExpandPlan& plan) {
-  return {plan.source, plan.batch * plan.outer * plan.segments * plan.inner};
-}
-
+// A row's last vector overlaps the one before, so nothing is read or written past its end.
+template <bool kBypass>
 void copy_rows(const RaggedExpandPlan& plan, const Threads& threads) {
-  const int64_t inner = plan.inner;
-  const auto source = source_of<kVectorBytes>(plan);
-  const auto fill = [=](int64_t from, std::byte* to, int64_t bytes, auto put) JAXGRAD_INLINE {
+  const int64_t inner = plan.inner, last = inner - kVectorBytes;
+  const std::byte* const source = plan.source;
+  const auto fill = [=](int64_t from, std::byte* to, int64_t bytes, auto) JAXGRAD_INLINE {
+    const auto copy = [&](int64_t i) JAXGRAD_INLINE {
+      store_whole<kBypass>(to + i, load_raw<kVectorBytes>(source + from + i));
+    };
     for (const std::byte* end = to + bytes; to < end; to += inner) {
-      for (int64_t i = 0; i < inner; i += kVectorBytes) put(to + i, source.load(from + i));
+      int64_t i = 0;
+      for (; i + kVectorBytes < last; i += 2 * kVectorBytes) copy(i), copy(i + kVectorBytes);
+      if (i < last) copy(i);
+      copy(last);
     }
   };
-  const bool bypass = in_whole_stores(plan.result, inner, kVectorBytes) &&
-                      bypasses(plan.batch * plan.outer * plan.rows * inner, traffic_of(plan));
-  visit_bypass(bypass, [&](auto past) { expand<past>(plan, threads, kVectorBytes, fill); });
+  expand(plan, threads, 0, fill);
 }
 
-// `replicate` gives `width` bytes of copies of the item at the start of its `Raw<kLoadBytes>`.
-template <int kLoadBytes, typename Replicate>
-void replicate_items(const RaggedExpandPlan& plan, const Threads& threads, int64_t width,
-                     Replicate replicate) {
-  const auto source = source_of<kLoadBytes>(plan);
+// Each store has as many copies of an item as fit. `Picker` makes them, in lanes of `unit` bytes.
+template <typename Picker>
+void replicate_items(const RaggedExpandPlan& plan, const Threads& threads, int unit) {
+  const RawSource<Picker::kBytes> source(plan.source,
+                                         plan.batch * plan.outer * plan.segments * plan.inner);
+  const int64_t inner = plan.inner, copies = inner % unit ? 1 : kVectorBytes / inner;
+  const Picker picker(unit, [&](int lane) { return lane % ceil_div(inner, unit); });
   // As many stores for every segment as suit nearly all, so that no branch turns on a random count.
-  const int64_t usual = usual_steps(plan, width / plan.inner) * width;
+  const int64_t width = copies * inner, usual = usual_steps(plan, copies) * width;
   const auto fill = [=](int64_t from, std::byte* to, int64_t bytes, auto put) JAXGRAD_INLINE {
-    const Raw<kVectorBytes> copies = replicate(source.load(from));
+    const Raw<kVectorBytes> items = picker.pick(source.load(from));
     const int64_t end = std::max(usual, bytes);
     int64_t i = 0;
-    do put(to + i, copies);
+    do put(to + i, items);
     while ((i += width) < end);
   };
-  expand<false>(plan, threads, usual + kVectorBytes, fill);
+  expand(plan, threads, usual + kVectorBytes, fill);
 }
 
 bool has_small_items(const RaggedExpandPlan& plan) { return plan.inner <= kVectorBytes; }
@@ -86,15 +88,11 @@ bool has_small_items(const RaggedExpandPlan& plan) { return plan.inner <= kVecto
 }  // namespace
 
 void run(const RaggedExpandPlan& plan, const Threads& threads) {
-  const int64_t inner = plan.inner;
-  if (!has_small_items(plan)) return copy_rows(plan, threads);
-  if (inner <= Spread::kSourceBytes) {
-    const Spread spread([&](int byte) { return byte % inner; });
-    return replicate_items<Spread::kSourceBytes>(plan, threads, kVectorBytes / inner * inner,
-                                                 spread);
-  }
-  // A longer item has a store of its own.
-  replicate_items<kVectorBytes>(plan, threads, inner, [](Raw<kVectorBytes> v) { return v; });
+  if (plan.inner <= Spread::kBytes) return replicate_items<Spread>(plan, threads, 1);
+  if (has_small_items(plan)) return replicate_items<Shuffle<4>>(plan, threads, 4);
+  const bool bypass = in_whole_stores(plan.result, plan.inner, kVectorBytes) &&
+                      bypasses(plan.batch * plan.outer * plan.rows * plan.inner, traffic_of(plan));
+  visit_bypass(bypass, [&](auto past) { copy_rows<past>(plan, threads); });
 }
 
 const char* strategy(const RaggedExpandPlan& plan) {

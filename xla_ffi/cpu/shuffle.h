@@ -79,14 +79,18 @@ class Shuffle {
 // Fills the widest vector from 16 bytes, in one step whatever the size of the pieces.
 class Spread {
  public:
-  static constexpr int kSourceBytes = 16;
+  static constexpr int kBytes = 16;  // Of the argument.
 
-  // Byte i of the result is byte `from(i)` of the argument, or anything if that is kNoLane.
+  Spread() = default;
+
+  // As for Shuffle.
   template <typename From>
-  explicit Spread(From from)
-      : index_(tabulate<Raw<kVectorBytes>>([&](int i) { return std::max<int>(from(i), 0); })) {}
+  Spread(int lane_bytes, From from)
+      : index_(tabulate<Raw<kVectorBytes>>([&](int i) {
+          return std::max<int>(from(i / lane_bytes), 0) * lane_bytes + i % lane_bytes;
+        })) {}
 
-  JAXGRAD_INLINE Raw<kVectorBytes> operator()(Raw<kSourceBytes> v) const {
+  JAXGRAD_INLINE Raw<kVectorBytes> pick(Raw<kBytes> v) const {
     using V = Raw<kVectorBytes>;
 #if defined(__AVX512BW__)
     const __m512i copies = _mm512_maskz_broadcast_i32x4(0xffff, as<__m128i>(v));
@@ -104,7 +108,7 @@ class Spread {
   }
 
  private:
-  Raw<kVectorBytes> index_;
+  Raw<kVectorBytes> index_{};
 };
 
 // Calls `f` with the largest unit that a shuffle of items of `item_bytes` can use.
