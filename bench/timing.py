@@ -51,7 +51,7 @@ def best_times(contenders: Mapping[str, Round], rounds: int) -> dict[str, float]
     return best
 
 
-def _instructions(program: Any) -> str:
+def instructions(program: Any) -> str:
     """A compiled program's text, without the names and source positions that change nothing."""
     lines = (line for line in program.as_text().splitlines() if " = " in line)
     text = re.sub(r", metadata=\{.*?\}", "", "\n".join(lines))
@@ -65,7 +65,7 @@ def best_of_programs(
     """As `best_times`. Programs that compile to the same instructions share one time, since any
     difference between them would be noise."""
     first_with: dict[str, str] = {}
-    twins = {name: first_with.setdefault(_instructions(p), name) for name, p in programs.items()}
+    twins = {name: first_with.setdefault(instructions(p), name) for name, p in programs.items()}
     timed = {name: jax_round(programs[name], args) for name in first_with.values()}
     seconds = best_times(timed | dict(others), rounds)
     return {name: seconds[twin] for name, twin in twins.items()} | seconds

@@ -109,16 +109,21 @@ def _multiply_xla(spec: Product, x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def _multiply_grad_xla(spec: Sums, dout: jax.Array, *factors: jax.Array) -> list[jax.Array]:
-    def gradient(term: Term, factor: jax.Array) -> jax.Array:
+    def gradient(term: Term, factor: jax.Array, is_second: bool) -> jax.Array:
         x, y = (z.astype(accumulator(z.dtype)) for z in (dout, factor))
-        products = _times(x, y, term.conjugate_dout, term.conjugate_factor)
+        # In jnp's order, so that the program is the same wherever the sums are.
+        products = (
+            _times(y, x, term.conjugate_factor, term.conjugate_dout)
+            if is_second
+            else _times(x, y, term.conjugate_dout, term.conjugate_factor)
+        )
         axes = [axis for axis, summed in enumerate(term.summed) if summed]
         # A few channels beside a very long axis are not what anyone shards.
         channels = [dout.ndim - 1] if is_static(dout.size) and dout.size > _MANY_ELEMENTS else []
         sums = _sums.widened(products.real if term.real else products, axes, dout.dtype, channels)
         return sums.astype(term.result(dout).dtype)
 
-    return list(map(gradient, spec.terms, factors))
+    return list(map(gradient, spec.terms, factors, (False, True)))
 
 
 # ---- Kernel call

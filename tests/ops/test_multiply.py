@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import jaxgrad
+from bench import timing
+from bench.ops import backward_pass
 from tests import oracle
 from tests.harness import (
     INEXACT,
@@ -174,3 +176,13 @@ def test_integers_go_through_xla():
     assert jaxgrad.multiply(jnp.arange(3), 2, implementation="auto").tolist() == [0, 2, 4]
     with pytest.raises(ValueError, match="no kernel for int32"):
         jaxgrad.multiply(jnp.arange(3), 2, implementation="kernel")
+
+
+@pytest.mark.parametrize("shape", [(8, 30, 40), (40,), (8, 1, 40)])
+def test_the_xla_version_of_a_float32_gradient_is_the_program_that_jnp_gives(shape):
+    x, y = jnp.ones((8, 30, 40)), jnp.ones(shape)
+    ours, theirs = (
+        timing.instructions(timing.compiled(backward_pass(f, 2), [x, x, y], "xla"))
+        for f in (jaxgrad.multiply, jnp.multiply)
+    )
+    assert ours == theirs
