@@ -160,16 +160,10 @@ class Divisor {
     divides_ = exactly && std::abs(std::frexp(divisor, &exponent)) != 0.5;
     by_ = static_cast<R>(divides_ ? divisor : 1 / divisor);
   }
-  JAXGRAD_INLINE Vector<R> operator()(Vector<R> v) const {
-    return divides_ ? apply<true>(v) : apply<false>(v);
-  }
+  JAXGRAD_INLINE Vector<R> operator()(Vector<R> v) const { return divides_ ? v / by_ : v * by_; }
 
   // For loops that make the choice outside.
   bool divides() const { return divides_; }
-  template <bool kDivides>
-  JAXGRAD_INLINE Vector<R> apply(Vector<R> v) const {
-    return kDivides ? v / by_ : v * by_;
-  }
   // For a sum that did not start from +0, as all of XLA's do. The product takes one fused step.
   template <bool kDivides>
   JAXGRAD_INLINE Vector<R> apply_from_zero(Vector<R> v) const {

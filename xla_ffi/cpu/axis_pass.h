@@ -19,7 +19,7 @@ struct Lookahead {
   // For each vector that a pass writes. Any more would fill the processor's queue and stall it.
   static constexpr int kPrefetches = kVectorBytes > 32 ? 2 : 1;
 
-  uintptr_t next, step;  // From one prefetch to the next, up to a cache line.
+  uintptr_t next, step;  // From one prefetch to the next, up to two cache lines.
 
   JAXGRAD_INLINE void fetch(int vectors) {
 #pragma GCC unroll 8
@@ -62,10 +62,9 @@ class AxisPass {
     // A test of either flag for each vector would slow the loops over rows by a third.
     if (divide.divides())
       return by_rows<true, false>(from, readable, to, extent, divide, lookahead);
-    if constexpr (kCanBypass) {
-      if (bypass) return by_rows<false, true>(from, readable, to, extent, divide, lookahead);
-    }
-    by_rows<false, false>(from, readable, to, extent, divide, lookahead);
+    visit_bypass(bypass, [&](auto past) JAXGRAD_INLINE {
+      by_rows<false, past>(from, readable, to, extent, divide, lookahead);
+    });
   }
 
  private:

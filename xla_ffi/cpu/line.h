@@ -126,8 +126,8 @@ class Line {
   }
 
  private:
-  // As `product`, with both factors' signs. A real product keeps
-  // its signs in b, and takes kAny if b moves and has some.
+  // As `product`, with both factors' signs. A real product keeps its signs in b, and takes kAny if
+  // b moves and has some.
   JAXGRAD_INLINE static V times(const Reader& a, const Reader& b, V first, V second) {
     const bool has_signs = kProduct == Product::kComplex || !kStreams;
     return product(a, first, has_signs ? flip_signs<R>(second, b.signs) : second);

@@ -196,7 +196,7 @@ class Pool {
           count, width, begin, end, [&](int64_t r) JAXGRAD_INLINE { return runs[r]; },
           [&](int64_t r, V v) JAXGRAD_INLINE { return v * weights[r]; }, use);
     };
-    sum_across<R>(rows, kGroupRows, ceil_div(width, kLanes<T>), add_group,
+    sum_across<R>(rows, ceil_div(width, kLanes<T>), add_group,
                   [&](int64_t step, V sum) JAXGRAD_INLINE {
                     store(to + step * kLanes<T>, divide(sum), width - step * kLanes<T>);
                   });

@@ -8,6 +8,17 @@ namespace jaxgrad::cpu::JAXGRAD_ISA {
 // A lane that takes its value from nowhere, and is zero.
 inline constexpr int kNoLane = -1;
 
+// Byte i of the result is byte `index[i]` of `v`, or zero if that is negative.
+JAXGRAD_INLINE inline Raw<16> pick_bytes(Raw<16> v, Vector<int8_t, 16> index) {
+#if defined(__x86_64__)
+  return as<Raw<16>>(_mm_shuffle_epi8(as<__m128i>(v), as<__m128i>(index)));
+#elif defined(__aarch64__)
+  return as<Raw<16>>(vqtbl1q_u8(as<uint8x16_t>(v), as<uint8x16_t>(index)));
+#else
+  return tabulate<Raw<16>>([&](int i) { return index[i] < 0 ? 0 : v[index[i]]; });
+#endif
+}
+
 // Moves pieces of `Unit` bytes (1, 2 or 4) within the widest vector that can do so in one step.
 template <int Unit>
 class Shuffle {
@@ -58,16 +69,7 @@ class Shuffle {
       return as<V>(kZeroes ? picked & (index_ >= 0) : picked);
     }
 #endif
-    if constexpr (kBytes == 16) {
-#if defined(__x86_64__)
-      return as<V>(_mm_shuffle_epi8(as<__m128i>(v), as<__m128i>(index_)));
-#elif defined(__aarch64__)
-      return as<V>(vqtbl1q_u8(as<uint8x16_t>(v), as<uint8x16_t>(index_)));
-#else
-      return as<V>(
-          tabulate<Raw<16>>([&](int i) { return index_[i] < 0 ? 0 : as<Raw<16>>(v)[index_[i]]; }));
-#endif
-    }
+    if constexpr (kBytes == 16) return as<V>(pick_bytes(as<Raw<16>>(v), index_));
   }
 
   using Index =
@@ -91,19 +93,14 @@ class Spread {
         })) {}
 
   JAXGRAD_INLINE Raw<kVectorBytes> pick(Raw<kBytes> v) const {
-    using V = Raw<kVectorBytes>;
 #if defined(__AVX512BW__)
     const __m512i copies = _mm512_maskz_broadcast_i32x4(0xffff, as<__m128i>(v));
-    return as<V>(_mm512_shuffle_epi8(copies, as<__m512i>(index_)));
+    return as<Raw<64>>(_mm512_shuffle_epi8(copies, as<__m512i>(index_)));
 #elif defined(__AVX2__)
     const __m256i copies = _mm256_broadcastsi128_si256(as<__m128i>(v));
-    return as<V>(_mm256_shuffle_epi8(copies, as<__m256i>(index_)));
-#elif defined(__x86_64__)
-    return as<V>(_mm_shuffle_epi8(as<__m128i>(v), as<__m128i>(index_)));
-#elif defined(__aarch64__)
-    return as<V>(vqtbl1q_u8(as<uint8x16_t>(v), as<uint8x16_t>(index_)));
+    return as<Raw<32>>(_mm256_shuffle_epi8(copies, as<__m256i>(index_)));
 #else
-    return tabulate<V>([&](int i) { return v[index_[i]]; });
+    return pick_bytes(v, as<Vector<int8_t, 16>>(index_));
 #endif
   }
 

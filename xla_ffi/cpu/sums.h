@@ -32,27 +32,29 @@ JAXGRAD_INLINE inline Vector<R> sum_along(int64_t count, Term term) {
   return sum;
 }
 
+// Covers common windows in one group, and is within the number of streams that prefetchers follow.
+inline constexpr int64_t kGroupRows = 16;
+
 // The most steps that `sum_across` keeps totals for. They stay in the L1 cache.
 inline constexpr int64_t kTileSteps = 128;
 
-// Adds `rows` rows of `steps` vectors each, a `group` of rows at a time, so that memory is read in
+// Adds `rows` rows of `steps` vectors each, a group of rows at a time, so that memory is read in
 // a few long streams. `add_group(first_row, row_count, begin, end, use)` must call `use(step, sum)`
 // for each step in [begin, end). Each whole sum goes to `emit(step, sum)`.
 template <typename R, typename AddGroup, typename Emit>
-JAXGRAD_INLINE inline void sum_across(int64_t rows, int64_t group, int64_t steps,
-                                      AddGroup add_group, Emit emit) {
-  const bool one_group = rows <= group;
+JAXGRAD_INLINE inline void sum_across(int64_t rows, int64_t steps, AddGroup add_group, Emit emit) {
+  const bool one_group = rows <= kGroupRows;
   Total<R> totals[kTileSteps];
   for (int64_t begin = 0, end; begin < steps; begin = end) {
     end = one_group ? steps : std::min(begin + kTileSteps, steps);
     if (!one_group) std::fill_n(totals, end - begin, Total<R>{});
     int64_t row = 0;
     do {
-      add_group(row, std::min(group, rows - row), begin, end,
+      add_group(row, std::min(kGroupRows, rows - row), begin, end,
                 [&](int64_t step, Vector<R> sum) JAXGRAD_INLINE {
                   one_group ? emit(step, sum) : totals[step - begin].add(sum);
                 });
-    } while ((row += group) < rows);
+    } while ((row += kGroupRows) < rows);
     for (int64_t step = begin; step < end && !one_group; ++step)
       emit(step, totals[step - begin].rounded());
   }
@@ -184,9 +186,6 @@ JAXGRAD_INLINE inline void add_rows(int64_t count, int64_t width, int64_t begin,
   }
 }
 
-// Covers common windows in one group, and is within the number of streams that prefetchers follow.
-inline constexpr int64_t kGroupRows = 16;
-
 // Calls `emit(column, sum)` for each vector of columns of `rows` rows of `width` elements.
 template <typename T, typename Row, typename Emit>
 JAXGRAD_INLINE inline void sum_rows(int64_t rows, int64_t width, Row row, Emit emit) {
@@ -196,7 +195,7 @@ JAXGRAD_INLINE inline void sum_rows(int64_t rows, int64_t width, Row row, Emit e
         count, width, begin, end, [&](int64_t r) JAXGRAD_INLINE { return row(first + r); },
         [](int64_t, Reals<T> v) JAXGRAD_INLINE { return v; }, use);
   };
-  sum_across<Real<T>>(rows, kGroupRows, ceil_div(width, kLanes<T>), add_group,
+  sum_across<Real<T>>(rows, ceil_div(width, kLanes<T>), add_group,
                       [&](int64_t step, Reals<T> sum)
                           JAXGRAD_INLINE { emit(step * kLanes<T>, sum); });
 }

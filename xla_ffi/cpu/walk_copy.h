@@ -127,8 +127,8 @@ class WalkCopy {
   template <typename F>
   JAXGRAD_INLINE void visit(F f) const {
     visit_bypass(bypass_, [&](auto bypass) JAXGRAD_INLINE {
-      kTuned&& step_.advance == 0 ? f(bypass, std::bool_constant<kTuned>{})
-                                  : f(bypass, std::false_type{});
+      if (kTuned && step_.advance == 0) return f(bypass, std::bool_constant<kTuned>{});
+      f(bypass, std::false_type{});
     });
   }
 
