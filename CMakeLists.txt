@@ -18,7 +18,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 add_subdirectory(xla_ffi)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
 
 # Sets `variable` to a folder inside an installed Python package, without importing the package.
 function(jaxgrad_package_dir variable package folder)
@@ -35,7 +36,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 # Builds jaxgrad.<name> from one source file and a library of kernels.
 function(jaxgrad_add_module name source kernels)
-  nanobind_add_module(${name} NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${source})
+  nanobind_add_module(${name} NB_STATIC STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${source})
   target_include_directories(${name} SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
   target_link_libraries(${name} PRIVATE ${kernels})
   if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

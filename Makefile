@@ -6,7 +6,7 @@ NATIVE := pyproject.toml CMakeLists.txt $(shell find xla_ffi cuda -type f ! -nam
 # This build stays on this machine, so one architecture will do.
 export JAXGRAD_CUDA_ARCHITECTURES ?= native
 
-.PHONY: demo test stress bench machine-code gpu-check lint clean
+.PHONY: demo test stress bench wheel machine-code gpu-check lint clean
 
 demo: $(VENV)/built
 	$(BIN)/python -m examples.demo
@@ -20,6 +20,19 @@ stress: $(VENV)/built
 bench: $(VENV)/built
 	$(BIN)/python -m pip install -q dm_pix flax keras matplotlib
 	$(BIN)/python -m bench $(ARGS)
+
+# A manylinux wheel in dist/, for PYTHON, which is then installed where no compiler can be found.
+wheel: ARCHITECTURES ?= all
+wheel: export JAXGRAD_CUDA ?= ON
+wheel: export JAXGRAD_CUDA_ARCHITECTURES = $(ARCHITECTURES)
+wheel:
+	$(PYTHON) -m venv --clear build/packaging
+	build/packaging/bin/pip install -q --disable-pip-version-check auditwheel patchelf
+	build/packaging/bin/pip wheel -q --disable-pip-version-check --no-deps -w build/packaging/built \
+		--config-settings=build-dir='build/wheel-{wheel_tag}' .
+	PATH="$(abspath build/packaging/bin):$$PATH" auditwheel repair -w build/packaging/repaired build/packaging/built/*.whl
+	$(PYTHON) tests/clean_install.py build/packaging/repaired/*.whl
+	mkdir -p dist && cp build/packaging/repaired/*.whl dist
 
 # Counts depend on the compiler's version, so this has its own nvcc.
 NVCC_HOME := build/nvcc/nvidia/cu13

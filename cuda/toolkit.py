@@ -47,10 +47,12 @@ def _architecture_setting() -> str:
 
 def named_architectures() -> list[int]:
     given = _architecture_setting()
-    names = [] if given == "native" else re.findall(r"[^,;\s]+", given)
+    names = [] if given in ("native", "all") else re.findall(r"[^,;\s]+", given)
     matches = [re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)", name) for name in names]
     if not all(matches):
-        raise SystemExit(f"JAXGRAD_CUDA_ARCHITECTURES must be native, or like 80,90, got {given}")
+        raise SystemExit(
+            f"JAXGRAD_CUDA_ARCHITECTURES must be native, all, or like 80,90, got {given}"
+        )
     return sorted({int(match[1] + match[2]) for match in matches if match})
 
 
@@ -114,7 +116,7 @@ def architectures(nvcc: str) -> list[int]:
     nearest = {max((n for n in known if PORTABLE[0] <= n <= gpu), default=0) for gpu in visible} - {
         0
     }
-    if nearest:
+    if nearest and _architecture_setting() != "all":
         return sorted(nearest)
     return (
         [DEVELOPERS] if _architecture_setting() == "native" else [n for n in PORTABLE if n in known]

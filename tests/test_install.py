@@ -1,26 +1,14 @@
 """Installs into clean environments outside the checkout. Each case compiles the kernels."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
 
-from tests.test_docs import ROOT, snippets
-
-RUNTIMES = r"linux-vdso|ld-linux|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so"
-
-
-def run(*command, cwd, **variables):
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("JAXGRAD_")} | variables
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
+from tests.clean_install import ROOT, check_installed, check_wheel, run
 
 def find_python(version):
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
@@ -28,20 +16,6 @@ def find_python(version):
         if path:
             return path
     pytest.skip(f"needs Python {version}")
-
-
-def check_wheel(wheel, folder):
-    with zipfile.ZipFile(wheel) as archive:
-        names = archive.namelist()
-        modules = [archive.extract(name, folder) for name in names if name.endswith(".so")]
-    assert {"jaxgrad/py.typed", "jaxgrad/_cpu.pyi", "jaxgrad/_cuda.pyi"} <= set(names)
-    assert all(name.startswith("jaxgrad") for name in names)
-    assert modules
-    for module in modules:
-        exported = run("nm", "-D", "--defined-only", "-j", module, cwd=folder).split()
-        assert exported == [f"PyInit_{Path(module).name.split('.')[0]}"]
-        libraries = run("ldd", module, cwd=folder).splitlines()
-        assert [line for line in libraries if not re.search(RUNTIMES, line)] == []
 
 
 @pytest.mark.stress
@@ -74,11 +48,7 @@ def test_a_clean_install_works(source, version, compiler, with_nvcc, tmp_path):
     if source == "wheel":
         check_wheel(package, tmp_path / "unpacked")
     python("-m", "pip", "install", package)
-
-    report = python("-m", "jaxgrad")
-    assert report.count(": ok") >= 6
-    assert ("cuda kernels: loaded" in report) == with_nvcc
-    python("-c", snippets(ROOT / "README.md")[0])
+    check_installed(tmp_path / "env/bin/python", with_nvcc)
 
 
 def test_a_missing_compiler_says_what_to_do(tmp_path):

@@ -22,17 +22,3 @@ jobs:
             3.12
       - run: sudo apt-get update -qq && sudo apt-get install -y -qq ccache
       - run: .ci/run
-
-  wheels:
-    if: github.event_name == 'workflow_dispatch'
-    strategy:
-      matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm]
-    runs-on: ${{ matrix.os }}
-    steps:
-      - uses: actions/checkout@v4
-      - run: pipx run cibuildwheel
-      - uses: actions/upload-artifact@v4
-        with:
-          name: wheels-${{ matrix.os }}
-          path: wheelhouse/*.whl
