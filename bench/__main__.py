@@ -13,6 +13,7 @@ import jax
 
 from bench import machine, models, ops, optimized, overhead, report, scaling, steps
 from bench.cases import FAMILIES, all_cases
+from bench.drawn import drawn_cases
 from bench.torch_peer import TorchPeer
 from jaxgrad import _cpu
 
@@ -28,6 +29,7 @@ def _arguments() -> argparse.Namespace:
     add("--op", nargs="+", choices=FAMILIES, help="only these ops")
     add("--match", default="", metavar="TEXT", help="only cases and steps whose names contain this")
     add("--shapes", choices=("main", "extra", "all"), default="all", help="which single ops")
+    add("--seed", type=int, help="draw the shapes of the first ops at random, from this seed")
     add(
         "--size",
         nargs="+",
@@ -74,7 +76,7 @@ def _jobs(
     contenders = ["kernel", *args.against]
     cases = [
         case
-        for case in all_cases()
+        for case in (all_cases() if args.seed is None else drawn_cases(args.seed))
         if case.op in (args.op or FAMILIES)
         and args.match in case.name
         and args.shapes != ("main" if case.extra else "extra")

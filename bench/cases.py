@@ -37,6 +37,7 @@ class Case:
     torch: Callable[..., Any]  # Takes the torch module first.
     integers: tuple[np.ndarray, ...] = ()  # More operands: counts or ids.
     extra: bool = False  # A shape that is here to keep the tuning honest.
+    seed: int | None = None  # That of `drawn_cases`, if it came from there.
     # The layout of the first operand, if PyTorch may store it in the other where that is faster.
     channels_last: bool | None = None
 

@@ -1,11 +1,9 @@
 """Time on a GPU: how long a call's kernels and copies take, without the host's share."""
 
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import jax
+from jaxgrad._explain import profile as profiling
 
 # The profiler's own start and stop take far longer than this many calls.
 CALLS = 5
@@ -29,22 +27,8 @@ def busy_seconds(profile: Any, plane: str = "/device:GPU", line: str = "Stream")
     return sum(durations) * 1e-9
 
 
-def jax_profile(call: Callable[[], Any], host_level: int = 0) -> Any:
-    """A profile of CALLS calls, after one that loads the kernels."""
-    call()
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level, options.host_tracer_level = 0, host_level
-    options.enable_hlo_proto = False
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            for _ in range(CALLS):
-                call()
-        [path] = Path(folder).rglob("*.xplane.pb")
-        return jax.profiler.ProfileData.from_file(str(path))
-
-
 def of_jax(call: Callable[[], Any]) -> float:
-    return busy_seconds(jax_profile(call)) / CALLS
+    return busy_seconds(profiling.of_calls(call, CALLS)) / CALLS
 
 
 def of_torch(torch: Any, call: Callable[[], Any], device: str = "CUDA") -> float:

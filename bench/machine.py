@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 
 from jaxgrad import _cpu
+from jaxgrad._native import devices
 
 _PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 41, 42
 
@@ -34,10 +35,9 @@ def describe(with_torch: bool) -> dict[str, str]:
     pages = _find("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]")
     if pages and ctypes.CDLL(None).prctl(_PR_GET_THP_DISABLE, 0, 0, 0, 0) == 1:
         pages = "disabled"
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
-        "device": _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine(),
-        "cores": str(cores),
+        "device": devices.processor(),
+        "cores": str(devices.cores()),
         "instruction set": _cpu.instruction_set(),
         "huge pages": pages or "unknown",
     } | facts

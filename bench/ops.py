@@ -74,7 +74,7 @@ def _measure_pass(
     timed = {}
     if "limit" in contenders and len(read) <= _STREAMED_BUFFERS:
         timed["limit"] = timing.jax_round(timing.compiled(_stream(want), read), read)
-    if torch and (samples := torch.prepare(case.name, backward)):
+    if torch and (samples := torch.prepare(case, backward)):
         ours_there = [np.asarray(x).ravel()[sample_positions(x.size)] for x in want]
         if not inexact_peers:
             timing.check(f"{case.name}: torch", samples, ours_there, tolerance)

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from bench import device_time, timing
-from bench.cases import all_cases
+from bench.cases import Case, all_cases
+from bench.drawn import drawn_cases
 from bench.inputs import noise
 
 # OpenMP's threads go to sleep within this time.
@@ -42,9 +43,9 @@ class TorchPeer:
     def is_installed() -> bool:
         return importlib.util.find_spec("torch") is not None
 
-    def prepare(self, name: str, backward: bool) -> list[np.ndarray] | None:
+    def prepare(self, case: Case, backward: bool) -> list[np.ndarray] | None:
         """Sets a case up. Gives samples of its results, or None if PyTorch cannot run it."""
-        return self._worker.submit(_prepare, name, backward, self._device).result()
+        return self._worker.submit(_prepare, case.name, case.seed, backward, self._device).result()
 
     def prepare_model(self, name: str, training: bool) -> bool:
         """Sets a model up, unless it comes from a library that is not installed."""
@@ -64,7 +65,7 @@ class TorchPeer:
         self._worker.shutdown()
 
 
-def _prepare(name: str, backward: bool, device: str) -> list[np.ndarray] | None:
+def _prepare(name: str, seed: int | None, backward: bool, device: str) -> list[np.ndarray] | None:
     torch = importlib.import_module("torch")
     if device == "cuda" and not torch.cuda.is_available():
         return None
@@ -86,7 +87,8 @@ def _prepare(name: str, backward: bool, device: str) -> list[np.ndarray] | None:
         values = values.conj().resolve_conj() if backward else values
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
 
-    case = next(case for case in all_cases() if case.name == name)
+    cases = all_cases() if seed is None else drawn_cases(seed)
+    case = next(case for case in cases if case.name == name)
 
     def in_format(lay_out: Callable[[Any], Any]) -> Callable[[], Any]:
         operands = [lay_out(tensor(x)) for x in case.operands()]

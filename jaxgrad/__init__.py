@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxgrad import primitives
+from jaxgrad._base import __version__ as __version__
+from jaxgrad._base.choices import Choices
 from jaxgrad._base.config import default_implementation
 from jaxgrad.ops.conv import conv_general_dilated
 from jaxgrad.ops.edges import segment_sum
@@ -36,6 +38,7 @@ from jaxgrad.ops.tile import tile
 
 if TYPE_CHECKING:
     from jaxgrad._explain import explain
+    from jaxgrad._explain.tuning import tune
     from jaxgrad._optimize.enable import disable, enable
     from jaxgrad._optimize.jit import jit
     from jaxgrad._optimize.optimize import optimize
@@ -46,6 +49,7 @@ else:
         "explain": "_explain",
         "jit": "_optimize.jit",
         "optimize": "_optimize.optimize",
+        "tune": "_explain.tuning",
     }
 
     def __getattr__(name: str) -> Any:
@@ -58,9 +62,8 @@ else:
         return sorted({*globals(), *__all__})
 
 
-__version__ = "0.1.0"
-
 __all__ = [
+    "Choices",
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "adaptive_avg_pool3d",
@@ -93,4 +96,5 @@ __all__ = [
     "repeat",
     "segment_sum",
     "tile",
+    "tune",
 ]

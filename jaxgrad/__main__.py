@@ -1,14 +1,18 @@
 """`python -m jaxgrad` reports the build, and checks each kernel against XLA on each device.
 
 `python -m jaxgrad run train.py args...` runs a script under `jaxgrad.enable()`.
+`python -m jaxgrad tune` measures the default rule's thresholds on this machine.
 """
 
 import argparse
+import contextlib
 import os
 import platform
 import runpy
+import shlex
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,6 +23,7 @@ import jaxgrad
 from jaxgrad import _cpu
 from jaxgrad._base.config import Implementation
 from jaxgrad._core.op import OPS
+from jaxgrad._explain import script, thresholds
 from jaxgrad._native import backends
 
 
@@ -33,6 +38,11 @@ def _agrees(op: Callable[[jax.Array], jax.Array], x: jax.Array) -> bool:
     return all(np.allclose(got, want, rtol=1e-4, atol=1e-4) for got, want in pairs)
 
 
+def _local_devices() -> list[Any]:
+    found = (*jax.local_devices(), *backends.local_devices("cuda"), *backends.local_devices("cpu"))
+    return list(dict.fromkeys(found))
+
+
 def check() -> int:
     print(
         f"jaxgrad {jaxgrad.__version__}, jax {jax.__version__}, jaxlib {jaxlib.__version__}, "
@@ -45,12 +55,7 @@ def check() -> int:
 
     values = np.random.default_rng(0).standard_normal((3, 11, 50, 35), np.float32)
     failures = 0
-    devices = [
-        *jax.local_devices(),
-        *backends.local_devices("cuda"),
-        *backends.local_devices("cpu"),
-    ]
-    for device in dict.fromkeys(devices):
+    for device in _local_devices():
         if isinstance(backend := backends.backend_for(backends.platform_of(device), [device]), str):
             print(f"{device}: XLA's own ops are used: {backend}")
             continue
@@ -63,10 +68,9 @@ def check() -> int:
     return int(failures > 0)
 
 
-def run(target: str, arguments: list[str], is_module: bool, keep_memory: bool) -> None:
+def run(target: str, arguments: list[str], is_module: bool) -> None:
     """Runs a script or a module as `python` would."""
     sys.argv = [target, *arguments]
-    jaxgrad.enable(keep_memory=keep_memory)
     if is_module:
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:
@@ -74,19 +78,62 @@ def run(target: str, arguments: list[str], is_module: bool, keep_memory: bool) -
         runpy.run_path(target, run_name="__main__")
 
 
+def tune(out: Path, budget: float, families: Sequence[str]) -> int:
+    usable = [
+        device
+        for device in _local_devices()
+        if not isinstance(backends.backend_for(backends.platform_of(device), [device]), str)
+    ]
+    if not usable:
+        print("No device here has kernels. `python -m jaxgrad` says why.", file=sys.stderr)
+        return 1
+    choices = thresholds.tune_defaults(usable, budget, families)
+    choices.save(out)
+    print(f"{choices}\nTo use these, set JAXGRAD_CHOICES={shlex.quote(str(out))}")
+    return 0
+
+
+def _file_to_write(text: str) -> Path:
+    """Checked now, since the file is written only after minutes of work."""
+    path = Path(text).expanduser().absolute()
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write a file at {text!r}")
+    return path
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be more than 0 seconds, got {text!r}")
+
+
 def main(argv: Sequence[str] = ()) -> int:
     parser = argparse.ArgumentParser(prog="python -m jaxgrad", description=__doc__)
-    runner = parser.add_subparsers(dest="command").add_parser("run", help="speed up a script")
-    runner.add_argument("-m", action="store_true", help="run a module, as `python -m` does")
-    runner.add_argument("--free-memory", action="store_true", help="keep no buffers between steps")
-    runner.add_argument("script", nargs=argparse.PARSER, help="the script and its arguments")
+    commands = parser.add_subparsers(dest="command")
+    runner = commands.add_parser("run", help="speed up a script")
+    add = runner.add_argument
+    add("-m", action="store_true", help="run a module, as `python -m` does")
+    add("--free-memory", action="store_true", help="keep no buffers between steps")
+    add("--explain", action="store_true", help="at the end, report on each jitted function")
+    add("--json", type=_file_to_write, metavar="FILE", help="explain, and save the reports too")
+    add("script", nargs=argparse.PARSER, help="the script and its arguments")
+    add = commands.add_parser("tune", help="measure when each kernel wins here").add_argument
+    add("--out", type=_file_to_write, default="jaxgrad-choices.json", help="default: %(default)s")
+    add("--budget", type=_seconds, default=600, help="in seconds; default: %(default)s")
+    add("--op", nargs="+", type=str.lower, choices=thresholds.FAMILIES, help="only these")
     options = parser.parse_args(argv)
     if options.command is None:
         return check()
+    if options.command == "tune":
+        return tune(options.out, options.budget, options.op or thresholds.FAMILIES)
     target, *arguments = argv[-len(options.script) :]
     if not options.m and not os.path.exists(target):
         runner.error(f"there is no script {target!r}")
-    run(target, arguments, options.m, not options.free_memory)
+    jaxgrad.enable(keep_memory=not options.free_memory)
+    explains = options.explain or options.json
+    with script.explaining(options.json) if explains else contextlib.nullcontext():
+        run(target, arguments, options.m)
     return 0
 
 

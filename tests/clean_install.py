@@ -1,5 +1,5 @@
-"""`python tests/clean_install.py WHEEL` checks what a wheel holds, and installs and runs it in a new
-environment of that Python, with no compiler on PATH. It needs only the standard library."""
+"""`python tests/clean_install.py WHEEL` checks what a wheel holds, and installs and runs it in a
+new environment of that Python, with no compiler on PATH. It needs only the standard library."""
 
 import os
 import re

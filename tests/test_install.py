@@ -10,6 +10,7 @@ import pytest
 
 from tests.clean_install import ROOT, check_installed, check_wheel, run
 
+
 def find_python(version):
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"), "versions")
     for path in [*pyenv.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]:

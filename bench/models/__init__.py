@@ -1,7 +1,6 @@
 """Whole models that never call jaxgrad: a training step and an inference call of each, under
 `jax.jit`, under `jaxgrad.jit`, under `enable()`, and in PyTorch."""
 
-import contextlib
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +13,7 @@ import jaxgrad
 from bench import timing
 from bench.models.sizes import MODELS, RATE
 from bench.torch_peer import TorchPeer
-from jaxgrad import _cpu
+from jaxgrad._optimize.enable import keeping_memory
 from jaxgrad._optimize.program import rewrite
 
 __all__ = ["MODELS", "measure"]
@@ -40,16 +39,6 @@ def _distance(got: Any, want: Any, origin: Any = 0.0) -> float:
     return float(
         np.linalg.norm(_flat(got) - _flat(want)) / np.linalg.norm(_flat(want) - _flat(origin))
     )
-
-
-@contextlib.contextmanager
-def _keeping_memory() -> Iterator[None]:
-    """What `enable()` adds to the program of `jaxgrad.jit`."""
-    _cpu.recycle_buffers(True)
-    try:
-        yield
-    finally:
-        _cpu.recycle_buffers(False)
 
 
 def _measure_call(
@@ -88,7 +77,7 @@ def _measure_call(
 
     def enabled() -> float:
         run = timing.jax_round(programs["jaxgrad.jit"], args)
-        with _keeping_memory():
+        with keeping_memory(True):
             run()  # Its first call maps the memory.
             return run()
 

@@ -6,11 +6,13 @@ from typing import Literal, TypeAlias, cast, get_args
 
 import jax
 
+from jaxgrad._base.choices import Choices, as_choices
+
 Implementation: TypeAlias = Literal["auto", "kernel", "xla"]
 
 # "plain" is "xla" as users ask for it: the op is traced to JAX's own primitives. Ours carry the
-# other three.
-Choice: TypeAlias = Literal["auto", "kernel", "xla", "plain"]
+# others. `Choices` are "auto" with measured exceptions.
+Choice: TypeAlias = Literal["auto", "kernel", "xla", "plain"] | Choices
 
 _IMPLEMENTATIONS = get_args(Implementation)
 
@@ -21,23 +23,40 @@ def _checked(name: object, argument: str) -> Implementation:
     return cast(Implementation, name.strip().lower())
 
 
+def is_auto(choice: Choice) -> bool:
+    return choice == "auto" or isinstance(choice, Choices)
+
+
+def _from_environment() -> Implementation | Choices:
+    name = _checked(os.environ.get("JAXGRAD_IMPLEMENTATION") or "auto", "JAXGRAD_IMPLEMENTATION")
+    path = os.environ.get("JAXGRAD_CHOICES", "").strip()
+    if not path or name != "auto":
+        return name
+    try:
+        return as_choices(path, "JAXGRAD_CHOICES")
+    except (OSError, ValueError) as error:
+        raise ValueError(f"JAXGRAD_CHOICES must name a file of choices: {error}") from None
+
+
 # A user context is part of jit's cache key, so changing it traces again.
-_default = jax.make_user_context(
-    _checked(os.environ.get("JAXGRAD_IMPLEMENTATION") or "auto", "JAXGRAD_IMPLEMENTATION")
-)
+_default = jax.make_user_context(_from_environment())
+
+# While this is False, `jit`, `optimize` and `enable` leave programs as they are.
+rewriting = jax.make_user_context(True)
 
 # While this is True, "xla" ops stay primitives of ours, which `explain` can list.
 listing_ops = jax.make_user_context(False)
 
 
-def default_implementation(name: Implementation) -> AbstractContextManager[None]:
+def default_implementation(name: Implementation | Choices) -> AbstractContextManager[None]:
     """Sets the implementation of ops that are called without one, in this thread.
 
     The environment variable ``JAXGRAD_IMPLEMENTATION`` gives the initial value.
 
     Args:
       name: ``"kernel"`` for the custom call, ``"xla"`` for plain XLA ops, or ``"auto"`` for the
-        kernel wherever it is reliably faster.
+        kernel wherever it is reliably faster. What `jaxgrad.tune` returns stands for ``"auto"``
+        with those choices.
 
     Returns:
       A context manager.
@@ -47,7 +66,8 @@ def default_implementation(name: Implementation) -> AbstractContextManager[None]
       ...     jaxgrad.flip(jnp.arange(3))
       Array([2, 1, 0], dtype=int32)
     """
-    return _default(_checked(name, "default_implementation: name"))
+    is_measured = isinstance(name, Choices)
+    return _default(name if is_measured else _checked(name, "default_implementation: name"))
 
 
 def resolve(implementation: Implementation | None) -> Choice:

@@ -47,6 +47,15 @@ def being_lowered() -> tuple[ClosedJaxpr, JaxprEqn] | None:
     return None
 
 
+def arguments_being_lowered() -> tuple[Any, ...] | None:
+    """The arrays of the call that `jit` is lowering a program for. `.lower()` has none."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "_pjit_call_impl_python":
+            return frame.f_locals.get("args")
+    return None
+
+
 def lower_for_each_device(primitive: Primitive) -> None:
     """Has JAX show the primitive's lowering rule its devices, and lower it anew for others."""
     consequence = "one GPU that cannot run the kernels turns them off for all"

@@ -3,23 +3,28 @@
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from jaxgrad._base.arguments import is_static
+from jaxgrad._base.choices import Choices
 from jaxgrad._base.config import Choice
-from jaxgrad._core import sharding
+from jaxgrad._core import measured, sharding
 from jaxgrad._core.neighbours import Neighbours
 from jaxgrad._core.op import Op, Spec
 from jaxgrad._core.preference import Use
-from jaxgrad._native import backends
+from jaxgrad._native import backends, devices
 from jaxgrad._native.call import INEXACT, KernelCall
 
 # From this version on, an `optimization_barrier` keeps XLA:CPU from fusing across it.
 BARRIERS_HOLD = jax.__version_info__ >= (0, 11)
+
+STREAMED = "XLA runs it tile by tile, in one loop from a convolution to a pooling"
+AUTOMATIC = "the program is partitioned automatically"
+MIXES = "the op mixes a sharded axis"
 
 
 class Partitioning(enum.Enum):
@@ -57,6 +62,8 @@ class Route:
     reason: str
     call: KernelCall | None = None
     xla: Callable[..., Any] | None = None  # In place of the op's usual XLA version.
+    # What settled it, if speed did. Otherwise, `tune` cannot change it.
+    basis: Literal["rule", "measurement"] | None = None
 
 
 def has_kernel_for(dtype: Any, computes: bool) -> bool:
@@ -83,7 +90,7 @@ def decide(
     neighbours: Neighbours,
 ) -> Route:
     """Settles, in order: what was asked for, what is possible, what is needed for a right value,
-    and what the op prefers. Lowering and the rewrite both ask this, and `explain` reports it."""
+    what was measured, and what the op prefers. Lowering and the rewrite both ask this."""
     if choice in ("xla", "plain"):
         return Route("implementation='xla'")
 
@@ -98,11 +105,20 @@ def decide(
     if is_exposed(op, site, neighbours) and not BARRIERS_HOLD:
         return Route("XLA:CPU can miscompile it into the slice update that follows", call)
     if op.streaming and is_streamed(op, spec, site, neighbours):
-        return Route("XLA runs it on each tile of the convolution before it", xla=op.streaming)
+        return Route(STREAMED, xla=op.streaming)
 
     prefers = op.on_gpu if site.platform == "cuda" else op.on_cpu
-    wins, reason = prefers(Use(spec, call, neighbours))
-    return Route(reason, call if wins else None)
+    use = Use(spec, call, neighbours)
+    verdict = prefers(use)
+    if not verdict.for_speed:
+        return Route(verdict.reason, call if verdict.kernel else None)
+    group, found = measured.group_of(op.name, use, verdict), None
+    if isinstance(choice, Choices):
+        device = devices.name_of(site.platform, site.assigned)
+        found = measured.verdict(choice, device, group, call.nbytes)
+    wins, reason, _ = found or verdict
+    measured.note(group, call.nbytes, wins)
+    return Route(reason, call if wins else None, basis="measurement" if found else "rule")
 
 
 def is_exposed(op: Op, site: Site, neighbours: Neighbours) -> bool:
@@ -135,9 +151,9 @@ def possible(
 
     entries = sharding.kept_partitions(spec, avals)
     if not forced and site.partitioning is Partitioning.AUTOMATIC:
-        return "the program is partitioned automatically"
+        return AUTOMATIC
     if not forced and site.devices > 1 and entries != sharding.common_partitions(avals):
-        return "the op mixes a sharded axis"
+        return MIXES
 
     mesh = sharding.mesh_of(avals)
     try:

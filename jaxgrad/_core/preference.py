@@ -25,6 +25,7 @@ XLA_FOLDS_INTO_SUMS = jax.__version_info__ < (0, 12)
 class Verdict(NamedTuple):
     kernel: bool
     reason: str
+    for_speed: bool = True  # If not, no measurement overturns it.
 
 
 TOO_SMALL = Verdict(False, "it is too small to gain from a kernel")

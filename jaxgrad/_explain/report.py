@@ -1,27 +1,40 @@
-"""What `explain` returns, and how it prints."""
+"""What `explain` returns."""
 
-import os
-from collections.abc import Callable, Sequence
+import dataclasses
+import json
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from jaxgrad._explain import layout, summary
+
 Shape = tuple[int, ...]
 
+FORMAT = 1
 
-@dataclass(frozen=True)
-class Row:
-    """One op. Under explicit sharding or `shard_map`, shapes and bytes are one device's."""
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """An op of one of our kinds. A near miss, which the rewrite left to XLA, is only this."""
 
     op: str
     source: str  # "path:line"
     operands: tuple[Shape, ...]
     results: tuple[Shape, ...]
     dtype: Any
-    implementation: Literal["kernel", "xla"]
     reason: str
-    strategy: str | None  # None without a kernel.
+    hint: str | None  # What the user can do about it, if anything.
     bytes_read: int
     bytes_written: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row(Finding):
+    """An op of ours. Under explicit sharding or `shard_map`, shapes and bytes are one device's."""
+
+    implementation: Literal["kernel", "xla"]
+    strategy: str | None  # None without a kernel.
+    rewritten: bool  # False for a direct call.
     seconds: float | None = None
     limit_seconds: float | None = None  # The time to read and write these bytes, and no more.
 
@@ -34,57 +47,65 @@ class Row:
         return self.limit_seconds / self.seconds if self.seconds and self.limit_seconds else None
 
 
-def _shapes(shapes: Sequence[Shape]) -> str:
-    return " ".join(f"[{','.join(map(str, shape))}]" for shape in shapes)
+@dataclass(frozen=True)
+class Difference:
+    """The largest between two elements of the results. It is infinite if only one is finite."""
+
+    absolute: float
+    scale: float  # The largest magnitude in that array under `jax.jit`.
+    where: str
 
 
-def _size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
+@dataclass(frozen=True)
+class Step:
+    """The whole function, by "jax.jit", "jaxgrad.jit" and on a CPU "jaxgrad.enable()"."""
 
-
-def _optional(value: Any, template: str) -> str:
-    return "-" if value is None else template.format(value)
-
-
-# Each column's heading, alignment and text.
-_Column = tuple[str, str, Callable[[Row], str]]
-
-_PLAN: tuple[_Column, ...] = (
-    ("op", "<", lambda row: row.op),
-    ("source", "<", lambda row: os.path.basename(row.source)),
-    ("shapes", "<", lambda row: f"{_shapes(row.operands)} -> {_shapes(row.results)}"),
-    ("dtype", "<", lambda row: str(row.dtype)),
-    ("read", ">", lambda row: _size(row.bytes_read)),
-    ("written", ">", lambda row: _size(row.bytes_written)),
-)
-_TIMES: tuple[_Column, ...] = (
-    ("time", ">", lambda row: _optional(row.seconds and row.seconds * 1e3, "{:.3f} ms")),
-    ("GB/s", ">", lambda row: _optional(row.gigabytes_per_second, "{:.1f}")),
-    ("of limit", ">", lambda row: _optional(row.share_of_limit, "{:.0%}")),
-)
-_ROUTE: tuple[_Column, ...] = (
-    ("runs as", "<", lambda row: row.implementation),
-    ("strategy", "<", lambda row: _optional(row.strategy, "{}")),
-    ("reason", "<", lambda row: row.reason),
-)
+    device: str
+    seconds: dict[str, float]
+    beyond_noise: tuple[str, ...]  # Those whose time differs from that of "jax.jit".
+    temporary_bytes: dict[str, int]
+    difference: Difference
+    shares: dict[str, float]  # Of the time under "jaxgrad.jit", by kind of op.
 
 
 class Report(tuple[Row, ...]):
-    """The rows, in the order of the program."""
+    """As a sequence, the rows of the function under `jax.jit`, in the order of the program."""
 
-    __slots__ = ()
+    rows: tuple[Row, ...] = ()  # Those under `jaxgrad.jit`.
+    near_misses: tuple[Finding, ...] = ()
+    restated: int = 0  # Equations that became faster plain XLA.
+    platform: str = "cpu"
+    step: Step | None = None
+    not_run: str | None = None  # Why there is no step, though one was asked for.
 
     def __repr__(self) -> str:
-        if not self:
-            return "No jaxgrad op runs. For plain jnp code, explain jaxgrad.optimize(f)."
-        measured = any(row.seconds for row in self)
-        columns = []
-        for heading, alignment, text in _PLAN + _TIMES * measured + _ROUTE:
-            cells = [heading, *map(text, self)]
-            width = max(map(len, cells))
-            columns.append([f"{cell:{alignment}{width}}" for cell in cells])
-        return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+        return layout.as_text(summary.blocks(self))
+
+    def _repr_html_(self) -> str:
+        return layout.as_html(summary.blocks(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes as plain values, with None for an infinite difference."""
+
+        def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            finite = {
+                key: None if key == "absolute" and value == math.inf else value
+                for key, value in fields
+            }
+            return finite | {key: str(value) for key, value in fields if key == "dtype"}
+
+        def record(value: Any) -> Any:
+            return value and dataclasses.asdict(value, dict_factory=plain)
+
+        return {
+            "format": FORMAT,
+            "platform": self.platform,
+            "rows": list(map(record, self.rows)),
+            "near_misses": list(map(record, self.near_misses)),
+            "restated": self.restated,
+            "step": record(self.step),
+            "not_run": self.not_run,
+        }
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1)

@@ -1,13 +1,15 @@
-"""Times one op on its own, beside the memory limit for the same arrays."""
+"""Clocks: for one op beside the memory limit, and for two steps beside each other."""
 
 import math
+import statistics
+import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, get_opaque_trace_state
 
 from jaxgrad._base.config import Choice
 from jaxgrad._core.decision import has_kernel_for
@@ -23,6 +25,18 @@ _TURN_SECONDS = 0.01
 
 # The first call of a turn finds the caches and the allocator as another program left them.
 _MIN_CALLS = 2
+
+# Two steps take this many turns. One wins if it is ahead in all but one, which a coin does one
+# time in 50, and if its median lead is more than one program differs by between compilations.
+ROUNDS, _ALLOWED_LOSSES, _MARGIN = 9, 1, 1.03
+
+# A step that takes this long is past the effect of what ran before it.
+_LONG_SECONDS = 0.1
+
+# Work that ends sooner than this shows no progress bar.
+_QUIET_SECONDS = 2
+
+T = TypeVar("T")
 
 
 def seconds_and_limit(
@@ -62,3 +76,40 @@ def best_time(call: Callable[[], Any], seconds: float, patience: float = math.in
         best, calls = min(best, now - before), calls + 1
         if now - start > (seconds if calls >= _MIN_CALLS else patience):
             return best
+
+
+def turn(call: Callable[[], Any]) -> float:
+    return best_time(call, _TURN_SECONDS, patience=_LONG_SECONDS)
+
+
+def is_beyond_noise(gains: Sequence[float]) -> bool:
+    """Whether these ratios, one from each of `ROUNDS` turns, show a win."""
+    losses = sum(gain <= 1 for gain in gains)
+    return losses <= _ALLOWED_LOSSES and statistics.median(gains) >= _MARGIN
+
+
+def duel(holder: Callable[[], Any], challenger: Callable[[], Any], deadline: float) -> float | None:
+    """The challenger's gain if it wins, 1 if it does not, and None if time runs out first."""
+    gains: list[float] = []
+    for i in range(ROUNDS):
+        if time.monotonic() > deadline:
+            return None
+        order = -1 if i % 2 else 1
+        before, after = [turn(call) for call in (holder, challenger)[::order]][::order]
+        gains.append(before / after)
+        if sum(gain <= 1 for gain in gains) > _ALLOWED_LOSSES:
+            break
+    return statistics.median(gains) if is_beyond_noise(gains) else 1
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside `jit`, `grad` or any other transformation."""
+    state = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return state != get_opaque_trace_state()
+
+
+def progress(items: Sequence[T], title: str) -> Iterable[T]:
+    from tqdm import tqdm
+
+    return tqdm(items, f"jaxgrad: {title}", leave=False, file=sys.stderr, delay=_QUIET_SECONDS)

@@ -16,6 +16,9 @@ from jaxgrad._core.decision import has_kernel_for
 from jaxgrad._core.op import OPS
 from jaxgrad._optimize.graph import Offer, Restatement, Shape, without_units
 
+# The scope of the equations that the rewrite puts in, which tells them from direct calls.
+SCOPE = "jaxgrad.rewritten"
+
 
 def operand_types(offer: Offer) -> list[ShapedArray] | None:
     """The types that the op would be given, or None if it cannot stand in."""
@@ -44,7 +47,7 @@ def emit(offer: Offer, choice: Choice, at: JaxprEqn) -> list[JaxprEqn]:
         primitive, params = traced.primitive, traced.params
     return [
         *(reshape(atom, operand) for atom, operand in pairs[:n] if atom is not operand),
-        at.replace(own[:n], own[n:], primitive, params),
+        _marked(at).replace(own[:n], own[n:], primitive, params),
         *(reshape(result, atom) for atom, result in pairs[n:] if atom is not result),
     ]
 
@@ -56,7 +59,25 @@ def restated(restatement: Restatement, choice: Choice, at: JaxprEqn) -> JaxprEqn
         [traced] = _tracer(restatement.f, choice)(*types).eqns
     if _essence(traced.outvars[0].aval) != _essence(type_of(at.outvars[0])):
         return None
-    return at.replace(list(restatement.operands), at.outvars, traced.primitive, traced.params)
+    operands = list(restatement.operands)
+    return _marked(at).replace(operands, at.outvars, traced.primitive, traced.params)
+
+
+def is_restated(eqn: JaxprEqn) -> bool:
+    return (
+        eqn.primitive.name == "jit"
+        and eqn.params["name"] == "restated"
+        and is_marked(eqn.source_info)
+    )
+
+
+def is_marked(source: Any) -> bool:
+    return SCOPE in str(source.name_stack)
+
+
+def _marked(at: JaxprEqn) -> JaxprEqn:
+    source = at.source_info
+    return at.replace(source_info=source.replace(name_stack=source.name_stack.extend(SCOPE)))
 
 
 @functools.lru_cache(maxsize=4096)

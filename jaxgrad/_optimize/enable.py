@@ -2,12 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from jaxgrad._base import arguments, internals
+from jaxgrad._base import arguments, config, internals
 from jaxgrad._cpu import recycle_buffers
 from jaxgrad._optimize.program import rewrite
 
@@ -53,6 +53,15 @@ def disable() -> contextlib.AbstractContextManager[object]:
     return restore
 
 
+@contextlib.contextmanager
+def keeping_memory(keep: bool) -> Iterator[bool]:
+    """What `enable` adds to `jit`, on or off for a while. Gives whether memory is being kept."""
+    try:
+        yield recycle_buffers(keep)
+    finally:
+        recycle_buffers(_keeps_memory)
+
+
 def _switch(on: bool, keep_memory: bool) -> tuple[bool, bool]:
     """Gives the state before."""
     global _undo, _keeps_memory
@@ -70,5 +79,7 @@ def _switch(on: bool, keep_memory: bool) -> tuple[bool, bool]:
 
 
 def _rewrite(program: ClosedJaxpr, platforms: tuple[str, ...] | None) -> ClosedJaxpr:
+    if not config.rewriting.value:
+        return program
     jaxpr = rewrite(program.jaxpr, platforms[0] if platforms else None, final=True)
     return program if jaxpr is program.jaxpr else program.replace(jaxpr=jaxpr)

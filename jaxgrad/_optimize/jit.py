@@ -1,22 +1,33 @@
 """`jaxgrad.jit`: `jax.jit` itself, around a function that rewrites what it traces."""
 
 import functools
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from jaxgrad._base import config
+from jaxgrad._base.choices import Choices, as_choices
 from jaxgrad._optimize.program import rewrite
 
 
-def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+def jit(
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    choices: Choices | str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Any:
     """`jax.jit`, with jaxgrad's ops wherever they are faster than those in ``fun``.
 
     Gradients are recognised too, so it may go on either side of `jax.grad`. Outside, it sees more.
 
     Args:
       fun: a pure function. Leave it out to get a decorator.
+      choices: what `jaxgrad.tune` gave, or the file that it was saved to. A default
+        implementation of ``"kernel"`` or ``"xla"`` goes before them.
       **options: those of `jax.jit`, such as ``static_argnums`` and ``donate_argnums``.
 
     Returns:
@@ -30,14 +41,16 @@ def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
       >>> [(row.op, row.implementation) for row in report]
       [('repeat', 'kernel')]
     """
+    choices = None if choices is None else as_choices(choices, "jit: choices")
     if fun is None:
-        return functools.partial(jit, **options)
+        return functools.partial(jit, choices=choices, **options)
     if not callable(fun):
         raise TypeError(f"jit: fun must be a function, got {type(fun)}")
     try:
-        wrapper = _wrappers.get(fun) or _wrappers.setdefault(fun, _Rewritten(weakref.ref(fun)))
+        own = _wrappers.setdefault(fun, {})
+        wrapper = own.get(choices) or own.setdefault(choices, _Rewritten(weakref.ref(fun), choices))
     except TypeError:  # It has no hash, or takes no weak reference.
-        wrapper = _holding(fun)
+        wrapper = _holding(fun, choices)
     jitted = jax.jit(wrapper, **options)
     jitted.__wrapped__ = wrapper.__wrapped__  # type: ignore[attr-defined]
     return jitted
@@ -45,7 +58,7 @@ def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 def call_rewritten(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Traces the call, and evaluates the rewritten program in its place."""
-    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+    if jax.config.jax_disable_jit or not config.rewriting.value:  # type: ignore[attr-defined]
         return fun(*args, **kwargs)
     found: list[Any] = []
 
@@ -76,8 +89,8 @@ def _is_traced(leaf: Any) -> bool:
 class _Rewritten:
     """Stands for a function, with its name and signature. `get` gives the function."""
 
-    def __init__(self, get: Callable[[], Any]) -> None:
-        self._get = get
+    def __init__(self, get: Callable[[], Any], choices: Choices | None) -> None:
+        self._get, self._choices = get, choices
         named = get()
         while isinstance(named, functools.partial):
             named = named.func
@@ -90,19 +103,24 @@ class _Rewritten:
         return self._get()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return call_rewritten(self._get(), *args, **kwargs)
+        if self._choices is None or not config.is_auto(config.resolve(None)):
+            return call_rewritten(self._get(), *args, **kwargs)
+        with config.default_implementation(self._choices):
+            return call_rewritten(self._get(), *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _holding, (self._get(),)
+        return _holding, (self._get(), self._choices)
 
     def __repr__(self) -> str:
         return repr(self._get())
 
 
-def _holding(fun: Callable[..., Any]) -> _Rewritten:
-    return _Rewritten(lambda: fun)
+def _holding(fun: Callable[..., Any], choices: Choices | None = None) -> _Rewritten:
+    return _Rewritten(lambda: fun, choices)
 
 
 # JAX keeps a function's traces for as long as it lives, whichever `jit` made them. So a function
 # has one wrapper for that long, and it is each jitted function that keeps it alive.
-_wrappers: weakref.WeakKeyDictionary[Any, _Rewritten] = weakref.WeakKeyDictionary()
+_wrappers: weakref.WeakKeyDictionary[Any, dict[Choices | None, _Rewritten]] = (
+    weakref.WeakKeyDictionary()
+)

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn
 
-from jaxgrad._base.config import Choice
+from jaxgrad._base.config import Choice, is_auto
 from jaxgrad._base.tracing import type_of
-from jaxgrad._core.decision import Site, decide, is_exposed, is_streamed, possible
+from jaxgrad._core.decision import STREAMED, Route, Site, decide, is_exposed, is_streamed, possible
 from jaxgrad._core.neighbours import Neighbours, Place
 from jaxgrad._core.op import OPS
 from jaxgrad._core.preference import Use
 from jaxgrad._core.survey import Survey
-from jaxgrad._native.call import KernelCall
 from jaxgrad._optimize.emit import operand_types, restated
 from jaxgrad._optimize.graph import Offer, Restatement
 
@@ -34,7 +33,7 @@ class Placement:
             part for offer in offers for part in offer.parts or [offer] if operand_types(part)
         ]
         anchors = {offer: None for offer in singles if OPS[offer.primitive].anchors(offer.spec)}
-        if self.choice != "auto":  # Where a kernel nearly always wins, so does the XLA version.
+        if not is_auto(self.choice):  # Where a kernel nearly always wins, so does the XLA version.
             return list(anchors)
 
         taken = dict.fromkeys(filter(self._pays, anchors))
@@ -53,25 +52,40 @@ class Placement:
         call = restated(restatement, "auto", at)
         if call is None:
             return False
-        ours = [eqn for eqn in call.params["jaxpr"].eqns if eqn.primitive in OPS]
+        ours = own_equations(call)
         if not ours:
             return self.site.platform == "cpu"
-        outer = self.survey.neighbours(restatement.operands, at.outvars)
 
         def pays(eqn: JaxprEqn) -> bool:
-            op, types = OPS[eqn.primitive], [type_of(x) for x in eqn.invars]
-            places = (Place.FUSABLE,) * len(types), outer.results * len(eqn.outvars)
-            neighbours = Neighbours(*places, written_back=False, in_loop=outer.in_loop)
-            spec = eqn.params["spec"]
-            if self.choice != "kernel" and is_streamed(op, spec, self.site, outer):
-                return False
-            if self.site.platform == "cpu" and op.beats_jax(spec):
-                return True
-            if self.choice == "kernel":
-                return isinstance(possible(op, spec, types, "auto", self.site), KernelCall)
-            return decide(op, spec, types, "auto", self.site, neighbours).call is not None
+            op, spec = OPS[eqn.primitive], eqn.params["spec"]
+            route = self.route_within(restatement, at, eqn)
+            beats_jax = self.site.platform == "cpu" and op.beats_jax(spec)
+            return route.call is not None or (beats_jax and route.reason != STREAMED)
 
         return any(map(pays, ours))
+
+    def route_within(self, restatement: Restatement, at: JaxprEqn, eqn: JaxprEqn) -> Route:
+        """That of one of our ops in a restatement."""
+        op, spec, types = OPS[eqn.primitive], eqn.params["spec"], [type_of(x) for x in eqn.invars]
+        if self.choice == "kernel":
+            call = possible(op, spec, types, "auto", self.site)
+            return Route(call) if isinstance(call, str) else Route("it was asked for", call)
+        outer = self.survey.neighbours(restatement.operands, at.outvars)
+        if is_streamed(op, spec, self.site, outer):
+            return Route(STREAMED)
+        places = (Place.FUSABLE,) * len(types), outer.results * len(eqn.outvars)
+        neighbours = Neighbours(*places, written_back=False, in_loop=outer.in_loop)
+        return decide(op, spec, types, self._auto, self.site, neighbours)
+
+    def route(self, offer: Offer) -> Route:
+        """That of an offer that can stand in."""
+        op, types = OPS[offer.primitive], operand_types(offer) or []
+        neighbours = self.survey.neighbours(*_atoms(offer))
+        return decide(op, offer.spec, types, self._auto, self.site, neighbours)
+
+    @property
+    def _auto(self) -> Choice:
+        return self.choice if is_auto(self.choice) else "auto"
 
     def _pays(self, offer: Offer) -> bool:
         if offer.spec.is_identity:
@@ -79,18 +93,21 @@ class Placement:
         op, neighbours = OPS[offer.primitive], self.survey.neighbours(*_atoms(offer))
         if is_streamed(op, offer.spec, self.site, neighbours):
             return False
-        if self._gets_kernel(offer, neighbours) or is_exposed(op, self.site, neighbours):
+        if self.route(offer).call or is_exposed(op, self.site, neighbours):
             return True
         for_later = self.may_be_differentiated and self.site.platform == "cpu"
         return for_later and op.gains_backward(_use(offer, neighbours))
 
     def _pays_whole(self, offer: Offer) -> bool:
-        neighbours = self.survey.neighbours(*_atoms(offer))
-        return self._gets_kernel(offer, neighbours) and _use(offer, neighbours).is_free
+        route, neighbours = self.route(offer), self.survey.neighbours(*_atoms(offer))
+        return route.call is not None and (
+            route.basis == "measurement" or _use(offer, neighbours).is_free
+        )
 
-    def _gets_kernel(self, offer: Offer, neighbours: Neighbours) -> bool:
-        op, types = OPS[offer.primitive], operand_types(offer) or []
-        return decide(op, offer.spec, types, "auto", self.site, neighbours).call is not None
+
+def own_equations(call: JaxprEqn) -> list[JaxprEqn]:
+    """Our ops in what `restated` gives."""
+    return [eqn for eqn in call.params["jaxpr"].eqns if eqn.primitive in OPS]
 
 
 def _atoms(offer: Offer) -> list[list]:

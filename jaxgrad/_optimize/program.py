@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jaxgrad._base.config import resolve
+from jaxgrad._base.config import is_auto, resolve
 from jaxgrad._base.tracing import is_static_array, without_dead_code
 from jaxgrad._core import plain
 from jaxgrad._core.decision import Site
@@ -18,7 +18,7 @@ from jaxgrad._core.op import OPS
 from jaxgrad._core.primitive import introduce_primitives
 from jaxgrad._core.survey import CONTROL_FLOW, Survey
 from jaxgrad._native import backends
-from jaxgrad._optimize import patterns
+from jaxgrad._optimize import misses, patterns
 from jaxgrad._optimize.emit import emit, restated
 from jaxgrad._optimize.graph import Graph, Offer, Restatement, View
 from jaxgrad._optimize.inline import Level
@@ -45,6 +45,13 @@ def rewrite(
         return jaxpr
 
 
+def near_misses(jaxpr: Jaxpr, platform: str) -> list[misses.Miss]:
+    """What is left of our kinds of op in a program that has been rewritten, and why."""
+    found: list[misses.Miss] = []
+    _Pass(without_dead_code(jaxpr), platform, (), True, found)
+    return found
+
+
 def expected_platform() -> str:
     """Tracing does not say where a program will run. A wrong guess only costs speed."""
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -54,7 +61,15 @@ def expected_platform() -> str:
 
 
 class _Pass:
-    def __init__(self, jaxpr: Jaxpr, platform: str, variables: Iterable[Var], final: bool) -> None:
+    def __init__(
+        self,
+        jaxpr: Jaxpr,
+        platform: str,
+        variables: Iterable[Var],
+        final: bool,
+        missed: list[misses.Miss] | None = None,
+    ) -> None:
+        self._missed = missed
         self._levels: dict[Jaxpr, Level] = {}
         self._results: dict[tuple[Jaxpr, bool], Jaxpr] = {}
         self._finders = [_own_call, *patterns.in_order()]
@@ -76,19 +91,28 @@ class _Pass:
         level = self._levels[jaxpr]
         graph = Graph(level.flat, backward)
         replacements: dict[JaxprEqn, list[JaxprEqn]] = {}
-        for offer in self._placement.taken(self._offers(graph, replacements)):
+        declined: dict[JaxprEqn, Restatement] = {}
+        for offer in self._placement.taken(self._offers(graph, replacements, declined)):
             first, *others = (graph.eqns[graph.positions[view.atom]] for view in offer.results)
-            if self._placement.choice != "auto" or not offer.is_like(_own_call(graph, first)):
+            if not is_auto(self._placement.choice) or not offer.is_like(_own_call(graph, first)):
                 introduce_primitives()
                 replacements |= {eqn: [] for eqn in others}
                 replacements[first] = emit(offer, self._placement.choice, first)
+        if self._missed is not None:
+            left = [eqn for eqn in graph.eqns if eqn not in replacements and _is_candidate(eqn)]
+            self._missed += misses.among(left, graph, declined, self._placement)
         for flat, eqn in level.originals.items():
             visit = functools.partial(self._rewritten, backward=graph.is_backward(eqn))
             if (changed := _with_bodies(visit, eqn)) is not eqn:
                 replacements[flat] = [changed]
         return self._results.setdefault((jaxpr, backward), level.rebuilt(replacements))
 
-    def _offers(self, graph: Graph, replacements: dict[JaxprEqn, list[JaxprEqn]]) -> list[Offer]:
+    def _offers(
+        self,
+        graph: Graph,
+        replacements: dict[JaxprEqn, list[JaxprEqn]],
+        declined: dict[JaxprEqn, Restatement],
+    ) -> list[Offer]:
         """Restatements build on nothing, so those that pay go straight into `replacements`.
 
         Later patterns pass over those equations, and earlier offers for them lapse.
@@ -101,6 +125,8 @@ class _Pass:
                     if isinstance(offer, Restatement) and self._placement.takes(offer, eqn):
                         call = restated(offer, self._placement.choice, eqn)
                         replacements |= {eqn: [call]} if call else {}
+                    elif isinstance(offer, Restatement):
+                        declined.setdefault(eqn, offer)
                 except Exception as error:
                     _report(f"the pattern {find.__name__}", f"a {eqn.primitive.name}", error)
                     continue
@@ -116,10 +142,15 @@ class _Pass:
 
 def _own_call(graph: Graph, eqn: JaxprEqn) -> Offer | None:
     """A call of jaxgrad that leaves the implementation open, which patterns may build on."""
-    if eqn.primitive not in OPS or eqn.params["implementation"] != "auto":
+    if eqn.primitive not in OPS or eqn.params["implementation"] not in _open_choices():
         return None
     operands, results = tuple(map(graph.view, eqn.invars)), tuple(map(View.of, eqn.outvars))
     return Offer(eqn.primitive, eqn.params["spec"], operands, results)
+
+
+def _open_choices() -> tuple[Any, ...]:
+    default = resolve(None)
+    return ("auto", default) if is_auto(default) else ("auto",)
 
 
 def _is_candidate(eqn: JaxprEqn) -> bool:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from bench import device_time
+from jaxgrad._explain import profile as profiling
 
 PROFILE = """
 planes {
@@ -27,5 +28,5 @@ def test_only_the_gpus_streams_count():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_real_profile_can_be_read():
     x = jnp.ones(1000)
-    profile = device_time.jax_profile(lambda: jnp.sin(x).block_until_ready(), host_level=2)
+    profile = profiling.of_calls(lambda: jnp.sin(x).block_until_ready(), 5, host_level=2)
     assert device_time.busy_seconds(profile, "/host:CPU", "") > 0

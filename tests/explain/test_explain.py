@@ -138,7 +138,7 @@ def test_it_knows_how_the_program_is_partitioned(kind, mapped, expected):
     assert row.seconds > 0
 
 
-def test_measuring_times_each_row_and_never_runs_the_function(monkeypatch):
+def test_measuring_times_each_row_and_never_runs_a_function_with_effects(monkeypatch):
     ran, results = [], []
 
     def clock(call, seconds):
@@ -154,7 +154,8 @@ def test_measuring_times_each_row_and_never_runs_the_function(monkeypatch):
 
     report = jaxgrad.explain(jax.value_and_grad(loss), X, np.ones(64, np.int32), measure=True)
     jax.effects_barrier()
-    assert (len(report), ran) == (2, [])
+    assert (len(report), ran, report.step) == (2, [], None)
+    assert "it has side effects" in report.not_run
     assert [row.share_of_limit for row in report] == [0.25, 0.25]
     moved = 4 * (64 * 48 + 64 + 100 * 48)
     assert [row.gigabytes_per_second for row in report] == pytest.approx([moved / 4e6] * 2)
@@ -169,24 +170,6 @@ def test_without_kernels_there_is_a_time_but_no_limit():
         (row,) = jaxgrad.explain(jaxgrad.flip, X, measure=True)
     assert (row.reason, row.share_of_limit) == ("none were built", None)
     assert row.seconds > 0
-
-
-def test_the_report_prints_as_a_table():
-    report = jaxgrad.explain(jaxgrad.tile, X, (100, 1), implementation="xla")
-    heading, line = str(report).splitlines()
-    cells = {
-        "op": "tile",
-        "source": "test_explain.py:",
-        "shapes": "[64,48] -> [6400,48]",
-        "dtype": "float32",
-        "runs as": "xla",
-        "reason": "implementation='xla'",
-    }
-    for title, cell in cells.items():
-        assert line[heading.index(title) :].startswith(cell)
-    assert "12.3 kB  1.23 MB" in line
-    assert "GB/s" not in heading
-    assert "optimize" in str(jaxgrad.explain(jnp.flip, X))
 
 
 def test_bad_arguments_are_named():

@@ -134,7 +134,7 @@ def _dots_on_cpu(use: Use) -> Verdict:
 
 def _sum_on_gpu(use: Use) -> Verdict:
     if use.spec.reproducible:
-        return Verdict(True, "XLA adds with atomics, so its runs differ")
+        return Verdict(True, "XLA adds with atomics, so its runs differ", for_speed=False)
     return preference.at_the_limit(use)
 
 

@@ -1,0 +1,90 @@
+"""Shapes drawn at random for the first ops: odd extents, short rows, small maps and stride 1.
+
+No kernel is tuned for a seed, so a new one shows how the kernels do on shapes that nobody listed.
+"""
+
+import dataclasses
+import math
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bench import cases
+from bench.cases import BF16, C64, F16, F32, Case, Shape
+
+
+class _Draw(random.Random):
+    def __init__(self, seed: str) -> None:
+        super().__init__(seed)
+        self.dtype: Any = self.choice([F32, F32, F32, BF16, F16])
+
+    def between(self, low: int, high: int) -> int:
+        """Uniform in its logarithm, so that short extents are as likely as long ones."""
+        return int(math.exp(self.uniform(math.log(low), math.log(high + 1))))
+
+    def batched(self, *shape: int, growth: float = 1) -> Shape:
+        """With a first axis that makes the largest array 4 to 48 MB."""
+        sample = math.prod(shape) * growth * np.dtype(self.dtype).itemsize
+        return (max(1, round(self.between(4, 48) * 1e6 / sample)), *shape)
+
+    def maps(self, rank: int, last: bool, growth: float = 1) -> Shape:
+        side = self.between(*{1: (40, 4000), 2: (7, 160), 3: (7, 56)}[rank])
+        sizes = [side + self.randrange(3) for _ in range(rank)]
+        channels = min(self.between(2, 256), max(2, int(4e6 / math.prod(sizes) / growth)))
+        return self.batched(*((*sizes, channels) if last else (channels, *sizes)), growth=growth)
+
+
+def _tile(draw: _Draw) -> Case:
+    reps = draw.choice([(1, 1, 0), (1, 0, 1), (0, 1, 1), (1, 0, 0), (0, 0, 0)])
+    reps = tuple(n or draw.between(2, 24) for n in reps)
+    shape = draw.batched(draw.between(2, 100), draw.between(2, 300), growth=math.prod(reps))
+    return cases.tile(shape, reps, draw.dtype)
+
+
+def _repeat(draw: _Draw) -> Case:
+    if draw.random() < 0.25:
+        return cases.small_counts(draw.batched(draw.between(2, 256), growth=7.5), draw.dtype)
+    if draw.random() < 0.4:
+        count = draw.between(2, 32)
+        shape = draw.batched(draw.between(2, 200), draw.between(2, 300), growth=count)
+        return cases.repeat(shape, (count,), (draw.choice([1, 2]),), draw.dtype)
+    rank, last, count = draw.choice([2, 2, 3]), draw.random() < 0.5, draw.choice([2, 2, 3, 4])
+    axes = tuple(range(2 - last, 2 - last + rank))
+    return cases.repeat(draw.maps(rank, last, count**rank), (count,) * rank, axes, draw.dtype)
+
+
+def _multiply(draw: _Draw) -> Case:
+    draw.dtype = draw.choice([draw.dtype] * 5 + [C64])
+    if draw.random() < 0.5:
+        x = draw.maps(2, draw.random() < 0.5)
+        kept = draw.choice([(1,), (0, 1), (3,), (0, 3), (0, 1, 2), (0, 2, 3)])
+    else:
+        x = draw.batched(draw.between(8, 600), draw.between(3, 1500))
+        kept = draw.choice([(2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)])
+    return cases.multiply(x, tuple(n if a in kept else 1 for a, n in enumerate(x)), draw.dtype)
+
+
+def _flip(draw: _Draw) -> Case:
+    shape = draw.maps(draw.choice([1, 2, 2, 3]), draw.random() < 0.5)
+    axes = draw.sample(range(1, len(shape)), draw.choice([1, 1, 2]))
+    return cases.flip(shape, tuple(sorted(axes)), draw.dtype)
+
+
+def _pool(draw: _Draw) -> Case:
+    rank, last = draw.choice([1, 2, 2, 3, 3, 3]), draw.random() < 0.4
+    window, stride = draw.choice([(2, 2), (2, 2), (3, 2), (3, 2), (3, 1), (5, 1), (3, 3), (4, 2)])
+    padding = draw.choice([0, (window - 1) // 2]) * (window > stride)
+    return cases.pool(draw.maps(rank, last), window, stride, padding, draw.dtype, last)
+
+
+_KINDS: tuple[Callable[[_Draw], Case], ...] = (_tile, _repeat, _multiply, _flip, _pool, _pool)
+_ROUNDS = 12
+
+
+def drawn_cases(seed: int) -> list[Case]:
+    drawn = (
+        kind(_Draw(f"{seed} {k} {i}")) for k, kind in enumerate(_KINDS) for i in range(_ROUNDS)
+    )
+    return [dataclasses.replace(case, extra=True, seed=seed) for case in drawn]
