@@ -115,18 +115,21 @@ def _save(run: report.Run, path: Path) -> None:
 
 
 def _draw(run: report.Run, path: Path) -> None:
-    if any("limit" in row["seconds"] for row in run.get("ops", ())):
-        try:
-            from bench import chart
-        except ModuleNotFoundError:
-            print("Install matplotlib to get a chart.")
-            return
-        chart.draw(
-            run["ops"],
-            ", ".join(f"{k}: {v}" for k, v in run["machine"].items()),
-            path.with_suffix(".png"),
-        )
-        print(f"Wrote {path.with_suffix('.png')}.")
+    has_limits = any("limit" in row["seconds"] for row in run.get("ops", ()))
+    if not has_limits and "models" not in run:
+        return
+    try:
+        from bench import chart
+    except ModuleNotFoundError:
+        print("Install matplotlib to get a chart.")
+        return
+    title = ", ".join(f"{k}: {v}" for k, v in run["machine"].items())
+    if has_limits:
+        chart.draw_ops(run["ops"], title, picture := path.with_suffix(".png"))
+        print(f"Wrote {picture}.")
+    if "models" in run:
+        chart.draw_models(run["models"], title, picture := path.with_suffix(".models.png"))
+        print(f"Wrote {picture}.")
 
 
 def main() -> None:

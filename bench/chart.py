@@ -1,11 +1,13 @@
-"""Draws each family's share of the memory limit, for jaxgrad and its peers."""
+"""Draws whole models beside their peers, and each family's share of the memory limit."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
-from bench.report import LARGE_BYTES, Row, by_family, mean_speedup
+from bench.report import LARGE_BYTES, Row, by_family, mean_speedup, speedup
 
 _BARS = {
     "kernel": ("jaxgrad", "#1b6ac9"),
@@ -14,7 +16,41 @@ _BARS = {
 }
 
 
-def draw(rows: Sequence[Row], title: str, path: Path) -> None:
+_MODEL_BARS = {
+    "enable": ("jaxgrad.enable()", "#0b3d7a"),
+    "jaxgrad.jit": ("jaxgrad.jit", "#4a90e2"),
+    "torch": _BARS["torch"],
+}
+
+
+def draw_models(rows: Sequence[Row], title: str, path: Path) -> None:
+    """Training steps. Each bar starts at `jax.jit`, and one that is slower points down."""
+    steps = [row for row in rows if row["pass"] == "training"]
+    steps.sort(key=lambda row: row["seconds"]["jaxgrad.jit"] / row["seconds"]["jax.jit"])
+    figure = Figure(figsize=(10, 3.1), layout="constrained")
+    axes = figure.subplots()
+    for slot, name in enumerate(("jaxgrad.jit", "enable", "torch")):
+        gains = {i: g for i, row in enumerate(steps) if (g := speedup(row, name, "jax.jit"))}
+        if gains:
+            label, colour = _MODEL_BARS[name]
+            places, heights = [i + 0.3 * (slot - 1) for i in gains], [g - 1 for g in gains.values()]
+            bars = axes.bar(places, heights, 0.28, bottom=1, label=label, color=colour)
+            axes.bar_label(bars, [f"{g:.{int(g < 9.95)}f}" for g in gains.values()], fontsize=8)
+    axes.axhline(1, color=_BARS["jnp"][1], label="jax.jit")
+    axes.set(yscale="log", ylabel="training speed over jax.jit")
+    axes.set_ylim(axes.get_ylim()[0] * 0.85, axes.get_ylim()[1] * 1.1)
+    axes.yaxis.set(
+        major_locator=LogLocator(2), major_formatter="{x:g}×", minor_locator=NullLocator()
+    )
+    names = [re.sub(r" (?=\w{5})|(?<=Net)(?=V3)", "\n", row["case"]) for row in steps]
+    axes.set_xticks(range(len(steps)), names, fontsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, ncols=4, loc="upper right")
+    figure.suptitle(title, fontsize=7, wrap=True)
+    figure.savefig(path, dpi=120)
+
+
+def draw_ops(rows: Sequence[Row], title: str, path: Path) -> None:
     families = by_family([row for row in rows if row["bytes"] > LARGE_BYTES and not row["extra"]])
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)

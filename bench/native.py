@@ -30,7 +30,7 @@ def avg_pool(
     x: jax.Array,
     window: Sequence[int],
     stride: Sequence[int],
-    padding: int = 0,
+    padding: Any = 0,
     *,
     channels_last: bool = False,
 ) -> jax.Array:
@@ -41,7 +41,7 @@ def avg_pool(
             + (other,) * channels_last
         )
 
-    pads = around([(padding, padding)] * len(window), (0, 0))
+    pads = around([(pad, pad) for pad in np.broadcast_to(padding, len(window)).tolist()], (0, 0))
     sums = lax.reduce_window(
         x, np.zeros((), x.dtype), lax.add, around(window, 1), around(stride, 1), pads
     )

@@ -125,6 +125,25 @@ def cross_correlation(ops: Any, n: int) -> Problem:
     return loss, _arrays(*[(1, 1, 8 + 2 * n, 48, 56)] * 2)
 
 
+def pooling_pyramid(ops: Any, n: int) -> Problem:
+    def loss(x: jax.Array) -> jax.Array:
+        levels = [x := ops.avg_pool3d(x, (3, 3, 3), (2, 2, 2), 1) for _ in range(3)]
+        return jnp.stack(list(map(_energy, levels))).sum()
+
+    return loss, _arrays((n, 2, 47, 49, 51))
+
+
+def local_contrast(ops: Any, n: int) -> Problem:
+    def loss(x: jax.Array) -> jax.Array:
+        def mean(x: jax.Array) -> jax.Array:
+            return ops.avg_pool3d(x, (1, 5, 5), (1, 1, 1), (0, 2, 2))
+
+        centred = x - mean(x)
+        return _energy(centred**2 / (mean(centred**2) + 1e-3))
+
+    return loss, _arrays((n, 1, 24, 71, 73))
+
+
 def nearest_upsampling(ops: Any, n: int) -> Problem:
     def loss(x: jax.Array, skip: jax.Array, w: jax.Array) -> jax.Array:
         return _energy((ops.repeat(x, (2, 2, 2), (1, 2, 3)) + skip) @ w)
@@ -170,6 +189,8 @@ STEPS: list[Callable[[Any, int], Problem]] = [
     graph_network,
     densenet_transition,
     cross_correlation,
+    pooling_pyramid,
+    local_contrast,
     nearest_upsampling,
     bidirectional_scan,
     fused_repeat,

@@ -56,7 +56,7 @@ def test_a_file_works_however_an_editor_saved_it(encoding, tmp_path):
 
 def test_a_tuned_function_is_a_decorator_pickles_and_transforms():
     flip = jaxgrad.jit(choices=HERE)(lambda x: jnp.flip(x))
-    assert custom_calls(pickle.loads(cloudpickle.dumps(flip)).lower(X).compile()) == ["reverse"]
+    assert jaxgrad.explain(pickle.loads(cloudpickle.dumps(flip)), X)[0].implementation == "kernel"
     np.testing.assert_array_equal(
         jax.vmap(jax.grad(lambda x: (flip(x) * X).sum()))(X[None])[0], X[::-1, ::-1]
     )

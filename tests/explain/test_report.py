@@ -99,7 +99,7 @@ NEAR_MISSES = {
     "a custom rule": (
         with_custom_rule(lambda x: pool(x)),
         "put jaxgrad.jit on that function",
-        with_custom_rule(jaxgrad.jit(pool)),
+        with_custom_rule(jaxgrad.jit(lambda x: pool(x))),
     ),
     "four axes": (
         lambda x: lax.reduce_window(x, 0.0, lax.add, (2,) * 4, (2,) * 4, "VALID"),

@@ -60,6 +60,9 @@ KINDS = {
     "images": ((30, 7, 14, 14), (2, 2), (2, 2), (0, 0), {}),
     "a long signal": ((1, 2, 6001), (5,), (3,), (2,), EXCLUDE),
     "a long signal, channels last": ((3001, 5), (4,), (2,), (1,), LAST),
+    "stride 1 on short rows": ((70, 9, 9, 10), (3, 3, 3), (1, 1, 1), (1, 1, 1), {}),
+    "stride 1, five wide": ((3, 12, 90, 7), (5, 5), (1, 1), (2, 0), LAST),
+    "rows that no window holds": ((9, 11, 14, 13), (3, 3), (3, 3), (0, 0), LAST),
     "long windows": ((3, 2, 5000), (700,), (300,), (100,), {}),
     "a window that is mostly padding": ((2, 5, 3), (40, 9), (3, 1), (20, 4), EXCLUDE),
 }
@@ -104,6 +107,30 @@ def test_each_kind_of_shape(run, kind):
 @pytest.mark.parametrize("kind", ["small maps", "three channels last", "padding left out"])
 def test_each_dtype(run, x64, kind, dtype):
     check_sliding(run, kind, dtype)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16], ids=dtype_name)
+@pytest.mark.parametrize("window", [4, 5, 8, 11, 16])
+def test_runs_side_by_side_keep_an_infinity_to_themselves(kernels, window, dtype):
+    x = (np.arange(3 * 37 * window).reshape(3, -1) // window * window % 128).astype(dtype)
+    x[1, 5 * window] = np.inf
+    for y in kernels(lambda x: jaxgrad.avg_pool1d(x, window), x, calls=["pool"]):
+        assert_same(y, x[:, ::window])
+
+
+@pytest.mark.parametrize("kernels", ["kernel"], indirect=True)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("divisor", [1, 3, -7, 8, 27, 729, 2**20 - 1])
+def test_on_a_cpu_the_quotient_is_rounded_as_a_division_rounds_it(kernels, x64, divisor, dtype):
+    if jax.default_backend() != "cpu":
+        pytest.skip("this is of the CPU's kernels")
+    x = noise((1, 1, 20000), dtype) * 2.0 ** np.arange(-40, 60).repeat(200).astype(dtype)
+    x[..., :3] = np.inf, -np.inf, np.finfo(dtype).max
+    spaced = np.stack([x, np.zeros_like(x)], -1).reshape(1, 1, -1)
+    for y in kernels(
+        lambda x: jaxgrad.avg_pool1d(x, 2, divisor_override=divisor), spaced, calls=["pool"]
+    ):
+        assert_same(y, x / dtype(divisor))
 
 
 @pytest.mark.parametrize("kind", ["small maps", "a large map", "halving"])

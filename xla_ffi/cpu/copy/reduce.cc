@@ -6,7 +6,9 @@ namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
 
 // Longer runs of copies fill vectors well enough by themselves.
-constexpr int64_t kMaxWindow = 8;
+constexpr int64_t kMaxWindow = 16;
+// And so do wider items.
+constexpr int64_t kMaxItem = 4 * kLanes<float>;
 
 // The sum of a few neighbouring copies of a narrow item is a pooling, with windows side by side.
 // That adds whole rows before it shuffles, and fills each vector of results.
@@ -15,10 +17,12 @@ std::optional<PoolPlan> as_pooling(const ReducePlan& plan) {
   PoolPlan pool{{plan.dtype, 1, 1, {}, plan.divisor, plan.source, plan.result}, {}};
   int i = 0;
   if (walk.axes[0].stride[0] != 0) pool.channels = walk.axes[i++].size;
-  if (2 * pool.channels > kLanes<float>) return {};
+  if (pool.channels > kMaxItem) return {};
+  const int64_t longest =
+      NarrowRows<float>::suits(pool.channels) ? std::max(kLanes<float>, 8) : kMaxWindow;
   // Axes that are summed and axes that are kept take turns.
   for (int axis = 2; i < walk.rank; i += 2, --axis) {
-    if (axis < 0 || i + 1 == walk.rank || walk.axes[i].size > kMaxWindow) return {};
+    if (axis < 0 || i + 1 == walk.rank || walk.axes[i].size > longest) return {};
     const int64_t window = walk.axes[i].size, count = walk.axes[i + 1].size;
     if (walk.axes[i].stride[0] != 0 || walk.axes[i + 1].stride[0] == 0) return {};
     pool.axes[axis] = {window * count, count, window, window};

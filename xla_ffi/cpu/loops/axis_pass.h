@@ -23,6 +23,7 @@ struct Lookahead {
   uintptr_t next, step;  // From one prefetch to the next, up to two cache lines.
 
   JAXGRAD_INLINE void fetch(int vectors) {
+    if (!step) return;
 #pragma GCC unroll 8
     for (int i = 0; i < vectors * kPrefetches; ++i, next += step)
       prefetch_at(reinterpret_cast<const std::byte*>(next), 0);
@@ -34,8 +35,10 @@ class AxisPass {
   using C = Combining<R, Op>;
   using V = Vector<R>;
   static constexpr int64_t kStep = kLanes<R>, kTogether = 4;
-  // Sums of more than three rows this wide are quicker four vectors at a time, in `any_row`.
+  // Sums of more than five rows this wide are quicker four vectors at a time, in `any_row`.
   static constexpr int64_t kWideRow = 8 * kStep;
+  // Rows this long repay the search for their ranges, and are best written in order.
+  static constexpr int64_t kLongRow = 64 * kStep;
 
  public:
   // The axis will be run `piece` outputs at a time, or as near to that as `alignment` allows, for
@@ -43,8 +46,18 @@ class AxisPass {
   AxisPass(const Ranges& ranges, int64_t width, int64_t piece, int64_t slabs)
       : ranges_(ranges),
         width_(width),
-        in_pairs_(kTuned && C::kAdds && width == 1 && ranges.is_pairs()),
-        program_(in_pairs_ ? LaneProgram<R>{} : LaneProgram<R>::of(ranges, width, piece, slabs)),
+        run_(kTuned && C::kAdds && width == 1 && suits_runs(ranges.run()) ? ranges.run() : 0),
+        interior_(ranges.interior()),
+        period_(ranges.period()),
+        advance_(ranges.advance(period_)),
+        flat_(suits_flat(ranges, width)),
+        program_(run_ || flat_ ? LaneProgram<R>{}
+                               : LaneProgram<R>::of(ranges, width, piece, slabs)),
+        spread_(sizeof(R),
+                [&](int lane) {
+                  const int padded = std::bit_ceil(static_cast<uint32_t>(run_));
+                  return lane % padded < run_ ? lane / padded * run_ + lane % padded : kNoLane;
+                }),
         narrow_(width),
         replicate_(sizeof(R), [&](int lane) { return lane % std::min(width, kStep); }) {}
 
@@ -58,125 +71,188 @@ class AxisPass {
   template <typename From, typename To>
   void run(const From* from, int64_t readable, To* to, const Extent& extent, Divisor<R> divide,
            Lookahead& lookahead, bool bypass) const {
-    if (kTuned && C::kAdds && in_pairs_) return by_pairs(from, to, extent, divide, lookahead);
+    if constexpr (kTuned && C::kAdds) {
+      if (run_ == 2) return by_runs<2>(from, to, extent, divide, lookahead);
+      if (run_ > kStep / 2) return by_runs<kStep>(from, to, extent, divide, lookahead);
+      if (run_) return by_runs<kStep / 2>(from, to, extent, divide, lookahead);
+    }
     if (!program_.taps.empty()) return by_program(from, readable, to, extent, divide, lookahead);
-    if (NarrowRows<R>::suits(width_)) return by_narrow_rows(from, to, extent, divide);
-    // A test of either flag for each vector would slow the loops over rows by a third.
-    if (divide.divides())
-      return by_rows<true, false>(from, readable, to, extent, divide, lookahead);
-    visit_bypass(bypass, [&](auto past) JAXGRAD_INLINE {
-      by_rows<false, past>(from, readable, to, extent, divide, lookahead);
-    });
+    if (!flat_ && NarrowRows<R>::suits(width_)) return by_narrow_rows(from, to, extent, divide);
+    by_rows(from, to, extent, divide, lookahead, bypass);
   }
 
  private:
-  template <bool kDivides, bool kBypass, typename From, typename To>
-  [[gnu::noinline]] void by_rows(const From* from, int64_t readable, To* to, const Extent extent,
-                                 const Divisor<R> divide, Lookahead& given) const {
-    Lookahead lookahead = given;
-    const int64_t width = width_, outputs = extent.outputs.size();
-    const int64_t most_rows = width < kWideRow ? kGroupRows : 3;
-    // A row's last vector overlaps the one before. A row that is narrower than a vector runs on
-    // into the next, except near the ends of the arrays.
-    const int64_t last = std::max<int64_t>(width - kStep, 0), spill = last + kStep - width;
-    const From* const read_end = from + readable - spill;
-    const To* const last_write = to + (extent.slabs * outputs - 1) * width - spill;
-    Listed list[kListedOutputs];
-    for (int64_t slab = 0; slab < extent.slabs; ++slab, from += extent.sources.size() * width) {
-      for (int64_t first = 0; first < outputs; first += kListedOutputs) {
-        const int64_t count = std::min(kListedOutputs, outputs - first);
-        if (slab == 0 || count < outputs) list_outputs(extent, first, count, list);
-        for (const Listed* output = list; output < list + count; ++output, to += width) {
-          const int64_t rows = output->rows;
-          const From* const a = from + output->begin;
-          const auto in_vectors = [&](auto sum) JAXGRAD_INLINE {
-            const auto put = [&](int64_t i) JAXGRAD_INLINE {
-              lookahead.fetch(1);
-              const V mean = Op::finish(sum(a + i), [&](V v) JAXGRAD_INLINE {
-                return divide.template apply_from_zero<kDivides>(v);
-              });
-              store_whole<kBypass>(to + i, encode<To>(mean));
-            };
-            int64_t i = 0;
-            for (; i + kStep < last; i += 2 * kStep) put(i), put(i + kStep);
-            if (i < last) put(i);
-            put(last);
-          };
-          if (!kTuned || (spill && (from + output->end > read_end || to > last_write))) {
-            any_row(a, rows, to, divide);
-          } else if (rows == 1) {
-            in_vectors([](const From* p) JAXGRAD_INLINE { return load(p); });
-          } else if (rows == 2) {
-            in_vectors([=](const From* p)
-                           JAXGRAD_INLINE { return C::of(load(p), load(p + width)); });
-          } else if (rows == 3) {
-            in_vectors([=](const From* p) JAXGRAD_INLINE {
-              return C::of(C::of(load(p), load(p + width)), load(p + 2 * width));
-            });
-          } else if (rows == 0) {
-            in_vectors([](const From*) JAXGRAD_INLINE { return C::identity(); });
-          } else if (rows <= most_rows) {
-            in_vectors([=](const From* p) JAXGRAD_INLINE {
-              V sum = C::of(load(p), load(p + width), load(p + 2 * width), load(p + 3 * width));
-              for (int64_t row = 4; row < rows; ++row) C::into(sum, load(p + row * width));
-              return sum;
-            });
-          } else {
-            any_row(a, rows, to, divide);
-          }
-        }
-      }
-    }
-    given = lookahead;
+  // The outputs at the ends take a vector each, however narrow they are, so they must be few.
+  static bool suits_flat(const Ranges& ranges, int64_t width) {
+    const int64_t inside = ranges.interior().size(), ends = ranges.outputs - inside;
+    const int64_t vectors = ends * (NarrowRows<R>::suits(width) ? 4 : 1) + 1;
+    return ranges.slides() && ranges.reach(1) <= kGroupRows && inside * width >= vectors * kStep;
   }
 
-  // Finding an output's range takes as long as adding a short row, so slabs share a list of them.
-  struct Listed {
-    int64_t begin, end, rows;  // The bounds count elements of a slab.
+  // Outputs that have as many rows, at even distances: `count` in each of `slabs`. The rest counts
+  // elements.
+  struct Series {
+    int64_t rows = 0, length = 0, count = 0, slabs;
+    Offsets<2> step, slab_step;  // In the source and in the result.
   };
-  static constexpr int64_t kListedOutputs = 256;
 
-  [[gnu::noinline]] void list_outputs(const Extent& extent, int64_t first, int64_t count,
-                                      Listed* list) const {
-    const Ranges ranges = ranges_;
-    const int64_t width = width_, origin = extent.sources.begin;
-    for (int64_t i = 0, j = extent.outputs.begin + first; i < count; ++i, ++j) {
-      const Bounds<int64_t> range = ranges.of(j);
-      list[i] = {(range.begin - origin) * width, (range.end - origin) * width, range.size()};
+  // Finding an output's range takes longer than adding a short row. So the outputs at one place in
+  // each period of each slab share that, and ranges that slide are one long row.
+  template <typename From, typename To>
+  void by_rows(const From* from, To* to, const Extent extent, const Divisor<R> divide,
+               Lookahead& lookahead, bool bypass) const {
+    const bool in_order = bypass || width_ >= kLongRow;
+    const int64_t first = extent.outputs.begin, last = extent.outputs.end;
+    const int64_t begin = std::clamp(interior_.begin, first, last),
+                  end = in_order && period_ > 1 ? begin : std::clamp(interior_.end, begin, last);
+    Series series{.slabs = in_order ? 1 : extent.slabs,
+                  .step = {advance_ * width_, period_ * width_},
+                  .slab_step = {extent.sources.size() * width_, extent.outputs.size() * width_}};
+    // A test of either flag for each vector would slow the loops by a third.
+    constexpr bool kTwoKinds = kTuned && C::kAdds;
+    const auto loop = bypass            ? &AxisPass::add_series<kCanBypass, true, From, To>
+                      : divide.needed() ? &AxisPass::add_series<false, true, From, To>
+                                        : &AxisPass::add_series<false, !kTwoKinds, From, To>;
+    const auto add = [&](int64_t j, int64_t count) {
+      const Bounds<int64_t> range = ranges_.of(j);
+      const bool joins = ranges_.slides();
+      series.rows = range.size();
+      series.length = joins ? count * width_ : width_;
+      series.count = joins ? 1 : count;
+      (this->*loop)(from + (range.begin - extent.sources.begin) * width_, to + (j - first) * width_,
+                    series, divide, lookahead);
+    };
+    for (int64_t slab = 0; slab < extent.slabs; slab += series.slabs) {
+      for (int64_t j = first; j < begin; ++j) add(j, 1);
+      for (int64_t j = begin; j < end && j - begin < period_; ++j)
+        add(j, period_ == 1 ? end - j : ceil_div(end - j, period_));
+      for (int64_t j = end; j < last; ++j) add(j, 1);
+      from += series.slab_step[0], to += series.slab_step[1];
     }
+  }
+
+  template <bool kBypass, bool kDivides, typename From, typename To>
+  void add_series(const From* from, To* to, const Series& given, const Divisor<R>& divisor,
+                  Lookahead& ahead) const {
+    const Series series = given;
+    const Divisor<R> divide = divisor;
+    Lookahead lookahead = ahead;
+    const int64_t width = width_, rows = series.rows, length = series.length;
+    const auto for_each = [&](auto f) JAXGRAD_INLINE {
+      for (int64_t slab = series.slabs; slab > 0; --slab) {
+        const From* a = from;
+        To* b = to;
+        for (int64_t i = series.count; i > 0; --i, a += series.step[0], b += series.step[1])
+          f(a, b);
+        from += series.slab_step[0], to += series.slab_step[1];
+      }
+    };
+    // `sum(read)` is of the rows `read(0)`, `read(width)` and so on.
+    const auto with = [&](auto sum) JAXGRAD_INLINE {
+      const auto mean = [&](auto read) JAXGRAD_INLINE {
+        lookahead.fetch(1);
+        return kDivides ? Op::finish(sum(read), divide) : sum(read);
+      };
+      const auto put = [&](const From* a, To* b) JAXGRAD_INLINE {
+        store_whole<kBypass>(
+            b, encode<To>(mean([=](int64_t i) JAXGRAD_INLINE { return load(a + i); })));
+      };
+      // A row's last vector overlaps the one before.
+      const int64_t last = length - kStep;
+      if (!kBypass && last < 0) {
+        for_each([&](const From* a, To* b) JAXGRAD_INLINE {
+          const V v = mean([=](int64_t i) JAXGRAD_INLINE { return load(a + i, length); });
+          store_raw<sizeof(To)>(b, encode<To>(v), length * sizeof(To));
+        });
+      } else {
+        for_each([&](const From* a, To* b) JAXGRAD_INLINE {
+          int64_t i = 0;
+          // A store that straddles two cache lines costs as much as two.
+          if (!kBypass && length >= kWideRow) {
+            put(a, b);
+            i = kStep - reinterpret_cast<uintptr_t>(b) / sizeof(To) % kStep;
+          }
+          for (; i + kStep < last; i += 2 * kStep)
+            put(a + i, b + i), put(a + i + kStep, b + i + kStep);
+          if (i < last) put(a + i, b + i);
+          put(a + last, b + last);
+        });
+      }
+    };
+    if (!kTuned || rows > (length < kWideRow ? kGroupRows : 5)) {
+      for_each([&](const From* a, To* b) JAXGRAD_INLINE { any_row(a, rows, length, b, divide); });
+    } else if (rows == 0) {
+      with([](auto) JAXGRAD_INLINE { return C::identity(); });
+    } else if (rows == 1) {
+      with([](auto read) JAXGRAD_INLINE { return read(0); });
+    } else if (rows == 2) {
+      with([=](auto read) JAXGRAD_INLINE { return C::of(read(0), read(width)); });
+    } else if (rows == 3) {
+      with([=](auto read)
+               JAXGRAD_INLINE { return C::of(C::of(read(0), read(width)), read(2 * width)); });
+    } else if (rows == 5) {
+      with([=](auto read) JAXGRAD_INLINE {
+        return C::of(C::of(read(0), read(width), read(2 * width), read(3 * width)),
+                     read(4 * width));
+      });
+    } else {
+      with([=](auto read) JAXGRAD_INLINE {
+        V sum = C::of(read(0), read(width), read(2 * width), read(3 * width));
+        for (int64_t row = 4; row < rows; ++row) C::into(sum, read(row * width));
+        return sum;
+      });
+    }
+    ahead = lookahead;
   }
 
   template <typename From, typename To>
-  [[gnu::noinline]] void any_row(const From* first, int64_t rows, To* to,
+  [[gnu::noinline]] void any_row(const From* first, int64_t rows, int64_t length, To* to,
                                  const Divisor<R> divide) const {
     const int64_t width = width_;
     sum_rows<From, Op>(
-        rows, width, [&](int64_t row) JAXGRAD_INLINE { return first + row * width; },
+        rows, length, [&](int64_t row) JAXGRAD_INLINE { return first + row * width; },
         [&](int64_t i, V sum)
-            JAXGRAD_INLINE { store(to + i, Op::finish(sum, divide), width - i); });
+            JAXGRAD_INLINE { store(to + i, Op::finish(sum, divide), length - i); });
   }
 
-  // The commonest window. Slabs make no difference to it.
-  template <typename From, typename To>
-  [[gnu::noinline]] void by_pairs(const From* from, To* to, const Extent extent,
-                                  const Divisor<R> divide, Lookahead& given) const {
-    const int64_t count = extent.slabs * extent.outputs.size();
+  // A lane program loads each source of a run once for each of its neighbours, which is quicker
+  // only for the short runs other than pairs.
+  static bool suits_runs(int64_t run) {
+    return run == 2 || (run > std::max<int64_t>(kStep / 4, 3) && run <= kStep);
+  }
+
+  // For runs side by side, each padded to `kRun` lanes. Slabs make no difference to them.
+  template <int kRun, typename From, typename To>
+  [[gnu::noinline]] void by_runs(const From* from, To* to, const Extent extent,
+                                 const Divisor<R> divide, Lookahead& given) const {
+    const int64_t run = kRun == 2 ? 2 : run_, count = extent.slabs * extent.outputs.size();
+    const int64_t step = kStep / kRun * run, excess = kStep - step;
+    const Shuffle<4> spread = spread_;
+    const auto sums = [&](const From* first) JAXGRAD_INLINE {
+      if constexpr (kRun == 2) return divide(sums_of_pairs(first));
+      auto next = [&]() JAXGRAD_INLINE {
+        const V v = load(std::exchange(first, first + step));
+        return kRun == kStep ? first_lanes<R>(v, run) : spread(v);
+      };
+      return divide(sums_of_runs<R, kRun>(next));
+    };
     Lookahead lookahead = given;
     int64_t i = 0;
-    for (; i + kStep <= count; i += kStep) {
-      if (lookahead.step) {
+    for (; (i + kStep) * run + excess <= count * run; i += kStep) {
+      if (kRun == 2 && lookahead.step) {
         lookahead.fetch(1);
       } else {
-        for (int64_t at = 0; at < 2 * kStoredBytes<From>; at += kCacheLineBytes)
-          prefetch_at(from + 2 * i, (kPrefetchBytes + at) / sizeof(From));
+        for (int64_t at = 0; at < run * kStoredBytes<From>; at += kCacheLineBytes)
+          prefetch_at(from + run * i, (kPrefetchBytes + at) / sizeof(From));
       }
-      store(to + i, divide(sums_of_pairs(from + 2 * i) + 0));
+      store(to + i, sums(from + run * i));
     }
     given = lookahead;
-    if (i == count) return;
-    From rest[2 * kStep] = {};
-    std::copy(from + 2 * i, from + 2 * count, rest);
-    store(to + i, divide(sums_of_pairs(rest) + 0), count - i);
+    for (; i < count; i += kStep) {
+      From rest[kRun * kStep] = {};
+      std::copy(from + run * i, from + run * std::min(count, i + kStep), rest);
+      store(to + i, sums(rest), count - i);
+    }
   }
 
   // For long ranges, and for long runs of outputs that share a range.
@@ -261,7 +337,7 @@ class AxisPass {
     for (; groups > 0; --groups, from += kTogether * stride, to += kTogether * length) {
       const Shuffle<4>* next_pick = first_pick;
       for (const auto* tap = first_tap; tap < end;) {
-        if (lookahead.step) lookahead.fetch(kTogether);
+        lookahead.fetch(kTogether);
         V a = C::identity(), b = a, c = a, d = a;
         do {
           const From* row = from + tap->offset;
@@ -318,8 +394,12 @@ class AxisPass {
 
   const Ranges ranges_;
   const int64_t width_;
-  const bool in_pairs_;
+  const int64_t run_;  // If `by_runs` is used, the sources of each output.
+  const Bounds<int64_t> interior_;
+  const int64_t period_, advance_;
+  const bool flat_;  // Whether sliding ranges make rows long enough, however narrow they are.
   const LaneProgram<R> program_;
+  const Shuffle<4> spread_;
   const NarrowRows<R, Op> narrow_;
   const Shuffle<4> replicate_;
 };

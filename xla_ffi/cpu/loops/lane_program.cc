@@ -13,10 +13,17 @@ constexpr int64_t kMinRuns = 32;
 constexpr size_t kMaxRemembered = 16;
 // A tile holds fewer than eight slabs of this many lanes.
 constexpr int64_t kLongSlab = 512;
+// A tile has enough blocks of this many lanes for the quick loop, which takes four at a time.
+constexpr int64_t kLongBlock = 96;
+// A longer block leaves more of a tile to the slow loop, so it must cost this much less.
+constexpr double kClearGain = 0.9;
 // Costs count loads. A tap's shuffle takes about as long as one.
 constexpr int64_t kShuffleCost = 1;
-// Starting one row's sum takes about as long as this many.
-constexpr int64_t kRowCost = 12;
+// Dividing, converting and storing a vector.
+constexpr int64_t kStoreCost = 4;
+// Without a program, starting one row's sum takes about as long as this many, or if two rows fit in
+// a vector, that with adding its lanes.
+constexpr int64_t kRowCost = 4, kNarrowRowCost = 12;
 
 // The sources that each lane of a vector has still to add: `next`, and every `width` after it.
 template <int kCount>
@@ -76,6 +83,13 @@ LaneProgram<R> LaneProgram<R>::of(const Ranges& ranges, int64_t width, int64_t p
 }
 
 template <typename R>
+double LaneProgram<R>::cost() const {
+  int64_t total = ceil_div(block_outputs, kLanes<R>) * kStoreCost;
+  for (const Tap& tap : taps) total += tap.run + kShuffleCost;
+  return static_cast<double>(total) / block_outputs;
+}
+
+template <typename R>
 LaneProgram<R> LaneProgram<R>::compile(const Ranges& ranges, int64_t width, int64_t piece,
                                        int64_t slabs) {
   constexpr int64_t kStep = kLanes<R>;
@@ -88,9 +102,18 @@ LaneProgram<R> LaneProgram<R>::compile(const Ranges& ranges, int64_t width, int6
     return rows <= kMaxTaps * kStep / width && slabs * ranges.outputs >= kMinRuns * rows;
   };
   const auto of_slabs = [&] {
-    const int64_t rows = block_of(ranges.outputs);
-    return piece == ranges.outputs && worthwhile(rows) ? for_block(ranges, width, rows, false)
-                                                       : LaneProgram{};
+    // More slabs in a block may fill its vectors better.
+    const int64_t first = block_of(ranges.outputs),
+                  lanes = std::max(ranges.sources, ranges.outputs) * width;
+    LaneProgram best;
+    for (int64_t rows = first; piece == ranges.outputs && worthwhile(rows);
+         rows += ranges.outputs) {
+      if (rows > first && (rows / ranges.outputs * lanes > kLongBlock || best.taps.empty())) break;
+      LaneProgram next = for_block(ranges, width, rows, false);
+      if (rows == first || (!next.taps.empty() && next.cost() < kClearGain * best.cost()))
+        best = std::move(next);
+    }
+    return best;
   };
   const auto of_periods = [&] {
     const int64_t rows = block_of(ranges.period());
@@ -132,8 +155,9 @@ LaneProgram<R> LaneProgram<R>::for_block(const Ranges& ranges, int64_t width, in
     return lanes;
   };
 
+  const int64_t row_cost = 2 * width <= kStep ? kNarrowRowCost : kRowCost;
   int64_t budget = std::min(kMaxTaps * (1 + kShuffleCost),
-                            rows * (kRowCost + 2 * ranges.reach(1) * width / kStep));
+                            rows * (row_cost + 2 * ranges.reach(1) * width / kStep));
   for (int64_t turn = 0; turn < vectors; ++turn) {
     const int64_t vector = (turn + vectors - 1) % vectors;
     Pending<kStep> lanes = sources_of(vector);

@@ -34,6 +34,7 @@ struct LaneProgram {
   static LaneProgram of(const Ranges& ranges, int64_t width, int64_t piece, int64_t slabs);
 
  private:
+  double cost() const;  // For each output.
   static LaneProgram compile(const Ranges& ranges, int64_t width, int64_t piece, int64_t slabs);
   static LaneProgram for_block(const Ranges& ranges, int64_t width, int64_t rows, bool periodic);
 };

@@ -35,9 +35,21 @@ class Ranges {
     return outputs == sources && pace_ == 1 && scale_ == 1 && low_ == 0 && high_ == 1;
   }
 
-  // Whether output j is of sources 2j and 2j + 1, with none left over.
-  bool is_pairs() const {
-    return sources == 2 * outputs && pace_ == 2 * scale_ && low_ == 0 && high_ / scale_ == 2;
+  // If output j is of the n sources from j * n on, with none left over, n. Otherwise 0.
+  int64_t run() const {
+    const int64_t n = pace_ / scale_;
+    return pace_ % scale_ == 0 && sources == n * outputs && low_ == 0 && high_ / scale_ == n ? n
+                                                                                             : 0;
+  }
+
+  // Whether each range is the one before, moved on by one source.
+  bool slides() const { return pace_ == scale_; }
+
+  // The outputs whose ranges the ends of the axis do not cut.
+  Bounds<int64_t> interior() const {
+    const int64_t begin = std::min(ceil_div(std::max<int64_t>(-low_, 0), pace_), outputs);
+    const int64_t room = std::max<int64_t>((sources + 1) * scale_ - high_, 0);
+    return {begin, std::clamp(ceil_div(room, pace_), begin, outputs)};
   }
 
   JAXGRAD_INLINE Bounds<int64_t> of(int64_t j) const {

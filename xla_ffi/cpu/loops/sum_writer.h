@@ -26,7 +26,7 @@ class SumWriter {
       : lane_sums_(steps, axes),
         result_(static_cast<T*>(result)),
         partials_(partials),
-        divide_(divisor, sizeof(T) > 2),
+        divide_(divisor),
         whole_vectors_(steps.width() == kLanes<T> && steps.offset(axes, kLanes<T> - 1) == 0) {}
 
   JAXGRAD_INLINE void push(SumBatch<R>& batch, int& count, V sums, int64_t offset,

@@ -35,17 +35,24 @@ class PoolDivisors {
   }
 
   // Divides `rows` along the cut. `outer` is the product of the outer axes' factors.
-  template <typename To>
-  void divide(const R* from, To* to, Bounds<int64_t> rows, R outer) const {
+  template <typename From, typename To>
+  void divide(const From* from, To* to, Bounds<int64_t> rows, R outer) const {
     const R* const table = table_.empty() ? nullptr : &table_[0].lanes[0];
     for (int64_t j = rows.begin; j < rows.end;) {
       const int64_t next = table ? j + 1 : std::min(next_change(j), rows.end),
                     length = (next - j) * row_;
       const R common = outer * factor(cut_, j);
-      for (int64_t i = 0; i < length; i += kLanes<R>) {
-        const Vector<R> divisors = table ? load(table + i) * common : Vector<R>{} + common;
-        store(to + i, load(from + i, std::min<int64_t>(length - i, kLanes<R>)) / divisors,
-              length - i);
+      const auto for_each_vector = [&](auto quotient) JAXGRAD_INLINE {
+        int64_t i = 0;
+        for (; i + kLanes<R> <= length; i += kLanes<R>) store(to + i, quotient(i, load(from + i)));
+        if (i < length) store(to + i, quotient(i, load(from + i, length - i)), length - i);
+      };
+      if (table) {
+        for_each_vector([=](int64_t i, Vector<R> v)
+                            JAXGRAD_INLINE { return v / (load(table + i) * common); });
+      } else {
+        for_each_vector([divide = Divisor<R>(common)](int64_t, Vector<R> v)
+                            JAXGRAD_INLINE { return divide(v); });
       }
       from += length;
       to += length;

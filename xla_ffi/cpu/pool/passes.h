@@ -56,9 +56,9 @@ class PoolPasses {
     if (plan.divisor == 0) {
       divisors_.emplace(plan, cut);
     } else {
-      divide_ = Divisor<R>(plan.divisor, !transposed && sizeof(T) > 2);
+      divide_ = Divisor<R>(plan.divisor);
     }
-    gathers_ |= pass_count_ == 0 || (divisors_ && transposed);
+    gathers_ |= pass_count_ == 0;
   }
 
   void run(const Threads& threads) const {
@@ -135,6 +135,10 @@ class PoolPasses {
     }
 
     const T* const source = static_cast<const T*>(plan_.source) + from;
+    if (!gathers_ && divisors_ && transposed_) {
+      divisors_->divide(source, spare, sources, outer_factor(index));
+      hand_over();
+    }
     const T* const next = lookahead_step_ ? source + sources.size() * source_stride_[cut] : source;
     Lookahead lookahead{reinterpret_cast<uintptr_t>(next), lookahead_step_};
     for (int n = 0; n < pass_count_; ++n) {
@@ -160,9 +164,13 @@ class PoolPasses {
       pass(spare, false);
       hand_over();
     }
+    divisors_->divide(held, result, outputs, outer_factor(index));
+  }
+
+  R outer_factor(const int64_t* index) const {
     R factor = 1;
-    for (int i = 1; i < cut; ++i) factor *= divisors_->factor(i, index[i]);
-    divisors_->divide(held, result, outputs, factor);
+    for (int i = 1; i < tiles_.cut; ++i) factor *= divisors_->factor(i, index[i]);
+    return factor;
   }
 
   // Adds a tile's runs of `width` sources, the first of which is at `from`.

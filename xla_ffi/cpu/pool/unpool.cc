@@ -11,6 +11,9 @@ bool is_repeat(const PoolGradPlan& plan) {
     return w.window == w.stride && w.pad_low == 0 && w.size % w.stride == 0 &&
            w.size / w.stride == w.count;
   };
+  // In half precision, a repeat converts each vector both ways, and a short row leaves lanes idle.
+  const bool converts = plan.dtype == DType::kF16 || plan.dtype == DType::kBF16;
+  if (converts && plan.axes[2].size * plan.channels < 4 * kLanes<float>) return false;
   return kTuned && plan.divisor != 0 && std::all_of(plan.axes, plan.axes + 3, side_by_side);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 #include <utility>
 
 #include "xla_ffi/cpu/simd/convert.h"
@@ -96,6 +97,17 @@ JAXGRAD_INLINE inline Reals<T> sums_of_pairs(const T* from) {
   }
 }
 
+// Lane i of the result is the sum of run i of `kRun` lanes, in the vectors `next()` gives in turn.
+template <typename R, int kRun, typename Next>
+JAXGRAD_INLINE inline Vector<R> sums_of_runs(Next& next) {
+  if constexpr (kRun == 1) {
+    return next();
+  } else {
+    const Vector<R> first = sums_of_runs<R, kRun / 2>(next);
+    return add_neighbours<R, 1, kLanes<R>>(first, sums_of_runs<R, kRun / 2>(next));
+  }
+}
+
 // The products of complex numbers held as pairs of lanes.
 template <typename R>
 inline Vector<R> complex_product(Vector<R> a, Vector<R> b) {
@@ -149,30 +161,49 @@ class Total {
   Vector<double> parts_[sizeof(R) == 8 ? 1 : 2];
 };
 
-// Divides by a constant. Multiplying by its reciprocal is much quicker, but can be off by a
-// rounding, so that the mean of equal numbers is not quite that number.
+// Divides by an integer. A product with its reciprocal can be off by a rounding, so that the mean
+// of equal numbers is not quite that number, and a division is ten times as slow. With the
+// reciprocal in two parts, the quotient by anything under 2^20 is rounded correctly (Brisebarre,
+// Muller and Raina, 2004), unless it is so near underflow that the smaller product is flushed.
 template <typename R>
 class Divisor {
+  using V = Vector<R>;
+
  public:
   Divisor() = default;
-  Divisor(double divisor, bool exactly) {
-    int exponent;
-    divides_ = exactly && std::abs(std::frexp(divisor, &exponent)) != 0.5;
-    by_ = static_cast<R>(divides_ ? divisor : 1 / divisor);
+  explicit Divisor(double divisor)
+      : needed_(true), divisor_(static_cast<R>(divisor)), high_(1 / divisor_) {
+    // Both parts have one sign and neither is zero, or an infinity would give NaN.
+    if (std::fma(high_, divisor_, R{-1}) > 0) high_ = std::nextafter(high_, R{0});
+    const R rest = std::fma(-high_, divisor_, R{1});
+    low_ = (rest > 0 ? rest : kNegligible) / divisor_;
   }
-  JAXGRAD_INLINE Vector<R> operator()(Vector<R> v) const { return divides_ ? v / by_ : v * by_; }
 
-  // For loops that make the choice outside.
-  bool divides() const { return divides_; }
-  // For a sum that did not start from +0, as all of XLA's do. The product takes one fused step.
-  template <bool kDivides>
-  JAXGRAD_INLINE Vector<R> apply_from_zero(Vector<R> v) const {
-    return kDivides ? (v + 0) / by_ : v * by_ + 0;
+  // If not, it divides by 1 in a step that is not a sum's last, and a loop may leave it out.
+  bool needed() const { return needed_; }
+
+  // A sum of negative zeros gives +0, as it does in XLA, whose sums start from that.
+  JAXGRAD_INLINE V operator()(V v) const {
+#if defined(__AVX512BW__)
+    if constexpr (sizeof(R) == 4) return _mm512_fmadd_ps(v, all(high_), v * low_ + 0);
+    if constexpr (sizeof(R) == 8) return _mm512_fmadd_pd(v, all(high_), v * low_ + 0);
+#elif defined(__AVX2__)
+    if constexpr (sizeof(R) == 4) return _mm256_fmadd_ps(v, all(high_), v * low_ + 0);
+    if constexpr (sizeof(R) == 8) return _mm256_fmadd_pd(v, all(high_), v * low_ + 0);
+#elif defined(__aarch64__)
+    if constexpr (sizeof(R) == 4) return vfmaq_f32(v * low_ + 0, v, all(high_));
+    if constexpr (sizeof(R) == 8) return vfmaq_f64(v * low_ + 0, v, all(high_));
+#else
+    return (v + 0) / divisor_;
+#endif
   }
 
  private:
-  bool divides_ = false;
-  R by_ = 1;
+  static constexpr R kNegligible = std::numeric_limits<R>::epsilon() / 8;  // Rounded away.
+  JAXGRAD_INLINE static V all(R value) { return value - V{}; }
+
+  bool needed_ = false;
+  R divisor_ = 1, high_ = 1, low_ = kNegligible;
 };
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA

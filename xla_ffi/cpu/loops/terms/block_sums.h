@@ -44,18 +44,19 @@ class BlockSums {
       }
       for (; i < length; i += kLanes<T>)
         store(products + i, a.source.load(a_at + from + i) * b.source.load(b_at + from + i));
-      pass_.run(products, length, to + done, {1, {0, length}, {0, count}}, {}, none, false);
+      pass_.run(products, length, to + done, {1, {0, length}, {0, count}}, one_, none, false);
     }
   }
 
  private:
   // Longer blocks fill a vector well enough by themselves.
-  static constexpr int64_t kMaxBlock = std::min(kLanes<T>, 8) - 1;
+  static constexpr int64_t kMaxBlock = kLanes<T> - 1;
   static constexpr int64_t kMinBlocks = 128;  // Enough to hide the start of a pass.
-  static constexpr int64_t kBatch = 512;      // The products of so many stay in the L1 cache.
+  static constexpr int64_t kBatch = 256;      // The products of so many stay in the L1 cache.
 
   const int64_t block_;
   const AxisPass<R> pass_;
+  const Divisor<R> one_{1};
 };
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA
