@@ -1,7 +1,8 @@
 """The primitives that jaxgrad's functions trace to, for code that interprets jaxprs.
 
 Each has two parameters: ``spec``, a frozen description of the op's arguments, and
-``implementation``. All operands and results of one equation have the same rank.
+``implementation``, a name or measured `Choices`. All operands and results of one equation have
+the same rank.
 """
 
 from jaxgrad._native import backends

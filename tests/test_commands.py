@@ -10,7 +10,7 @@ import pytest
 
 import bench.__main__
 import jaxgrad.__main__
-from bench import cases
+from bench import cases, drawn
 from examples import demo
 
 
@@ -85,6 +85,14 @@ def test_the_benchmark_saves_a_run_and_compares_two(monkeypatch, tmp_path, capsy
         capsys.readouterr().out.splitlines()[-1].replace(" ", "")
         == "|geometricmean|4.00x|1.00x|1.00x|"
     )
+
+
+def test_a_seed_draws_the_same_valid_cases_each_time():
+    first, again, other = (drawn.drawn_cases(seed) for seed in (1, 1, 2))
+    assert [c.name for c in first] == [c.name for c in again] != [c.name for c in other]
+    for case in first[::5]:
+        types = [*(jax.ShapeDtypeStruct(s, case.dtype) for s in case.shapes), *case.integers]
+        assert jax.eval_shape(case.ours, *types) == jax.eval_shape(case.native, *types)
 
 
 def test_the_benchmark_stops_at_a_wrong_result(monkeypatch, tmp_path):

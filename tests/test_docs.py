@@ -8,7 +8,7 @@ import pytest
 import jaxgrad
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def snippets(page):
@@ -20,9 +20,10 @@ def snippets(page):
 )
 def test_the_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
     namespace = {"__name__": page.stem}
     for snippet in snippets(page):
-        for library in {"flax", "equinox"} & set(
+        for library in {"flax", "equinox", "keras"} & set(
             re.findall(r"^(?:from|import) (\w+)", snippet, re.M)
         ):
             pytest.importorskip(library)
@@ -40,4 +41,4 @@ def test_the_links_lead_somewhere(page):
 def test_the_reference_and_the_readme_leave_nothing_out():
     reference, readme = (ROOT / "docs/api.md").read_text(), PAGES[0].read_text()
     assert [name for name in jaxgrad.__all__ if not re.search(rf"\b{name}\b", reference)] == []
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []

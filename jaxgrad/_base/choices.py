@@ -44,7 +44,7 @@ class Entry(NamedTuple):
         )
         return (
             f"{self.group.op} in {self.group.dtype}, {sizes}: {'kernel' if self.kernel else 'xla'} "
-            f"gained {self.gain:.2f}× on {self.device}, over the default ({self.group.default})"
+            f"gained {self.gain:.2f}x on {self.device}, over the default ({self.group.default})"
         )
 
 
@@ -97,7 +97,7 @@ class Choices:
         try:
             if len(data) > _MAX_FILE_BYTES:
                 raise ValueError(f"it has over {_MAX_FILE_BYTES:,} bytes")
-            return _parsed(json.loads(data))
+            return _parsed(json.loads(data, parse_float=_number, parse_constant=str))
         except (ValueError, RecursionError) as error:
             raise ValueError(
                 f"{os.fspath(path)} is damaged, or is no file of jaxgrad's choices: {error}. "
@@ -116,6 +116,11 @@ def _as_path(value: Any, argument: str) -> Path:
 
 
 _NAMES = {bool: "true or false", float: "a number", int: "an integer", list: "a list", str: "text"}
+
+
+def _number(text: str) -> float:
+    """Some tools write every integer with a point."""
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def _field(record: Any, where: str, key: str, kind: type) -> Any:
@@ -141,8 +146,11 @@ def _entry(record: Any, where: str) -> Entry:
     def read(key: str, kind: type) -> Any:
         return _field(record, where, key, kind)
 
-    group = Group(*(read(key, kind) for key, kind in Group.__annotations__.items()))
-    least, name = read("least_bytes", int), read("implementation", str).strip().lower()
+    op, dtype, name = (read(key, str).strip().lower() for key in ("op", "dtype", "implementation"))
+    group, least = (
+        Group(op, dtype, read("in_memory", bool), read("default", str)),
+        read("least_bytes", int),
+    )
     most = math.inf if record.get("most_bytes", 0) is None else read("most_bytes", int)
     if name not in ("kernel", "xla"):
         raise ValueError(f"'implementation' in {where} must be 'kernel' or 'xla', got {name!r:.40}")

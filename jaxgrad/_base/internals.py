@@ -1,4 +1,4 @@
-"""All that jaxgrad takes from JAX's internals. Each function checks what it finds, and on a JAX
+"""All that jaxgrad takes from `jax._src`. Each function checks what it finds, and on a JAX
 that it does not know, leaves programs to run as they would without it."""
 
 import functools

@@ -38,7 +38,7 @@ def note(group: Group, nbytes: int, kernel: bool) -> None:
 
 def verdict(choices: Choices, device: str, group: Group, nbytes: int) -> Verdict | None:
     entry = choices.find(device, group, nbytes) if _fit(choices, device) else None
-    return entry and Verdict(entry.kernel, f"it was measured to gain {entry.gain:.2f}×")
+    return entry and Verdict(entry.kernel, f"it was measured to gain {entry.gain:.2f}x")
 
 
 @functools.lru_cache(maxsize=256)

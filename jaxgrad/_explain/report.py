@@ -54,6 +54,7 @@ class Difference:
     absolute: float
     scale: float  # The largest magnitude in that array under `jax.jit`.
     where: str
+    overall: float  # The norm of all finite differences in floats, over that of those floats.
 
 
 @dataclass(frozen=True)

@@ -138,7 +138,7 @@ def _row(
 
 def _source_line(sources: tuple[Any, ...]) -> str:
     """The innermost line of the user's own, or else that of a library such as flax."""
-    installed = tuple(map(sysconfig.get_path, ("purelib", "platlib", "stdlib")))
+    installed = (*map(sysconfig.get_path, ("purelib", "platlib", "stdlib")), "<frozen ")
     frames = (frame for source in sources if source.traceback for frame in source.traceback.frames)
     lines = [(f.file_name, f.line_num) for f in frames if not tracing.is_own_file(f.file_name)]
     lines.sort(key=lambda line: line[0].startswith(installed))

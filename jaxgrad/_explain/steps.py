@@ -84,7 +84,7 @@ def compare(f: Callable[..., Any], skeleton: Skeleton, arrays: list[Any], platfo
 
 def _largest_difference(*results: tuple[Skeleton, list[Any]]) -> Difference:
     want, got = (skeleton.filled(arrays) for skeleton, arrays in results)
-    largest = Difference(0.0, 0.0, "")
+    largest, apart, whole = (0.0, 0.0, ""), 0.0, 0.0
     for (path, a), b in zip(jax.tree.leaves_with_path(want), jax.tree.leaves(got), strict=True):
         if not isinstance(a, jax.Array) or not a.size or a.dtype == jax.dtypes.float0:
             continue
@@ -93,10 +93,13 @@ def _largest_difference(*results: tuple[Skeleton, list[Any]]) -> Difference:
             with np.errstate(invalid="ignore"):
                 gaps = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, np.abs(x - y))
             gap = math.inf if np.isnan(gaps).any() else float(gaps.max())
-            if gap > largest.absolute:
-                scale = float(np.abs(x).max(initial=0, where=np.isfinite(x)))
-                largest = Difference(gap, scale, "result" + jax.tree_util.keystr(path))
-    return largest
+            sizes = np.abs(x[np.isfinite(x)])
+            if gap > largest[0]:
+                largest = gap, float(sizes.max(initial=0)), "result" + jax.tree_util.keystr(path)
+            if jnp.issubdtype(a.dtype, jnp.inexact):
+                apart = math.hypot(apart, np.hypot.reduce(gaps[np.isfinite(gaps)], initial=0))
+                whole = math.hypot(whole, np.hypot.reduce(sizes, initial=0))
+    return Difference(*largest, apart / whole if whole else 0.0)
 
 
 def _as_numbers(x: jax.Array) -> np.ndarray:

@@ -57,7 +57,7 @@ def _size(count: float) -> str:
 
 def _time(seconds: float) -> str:
     if seconds < 0.9995e-3:
-        return f"{seconds * 1e6:.0f} µs"
+        return f"{seconds * 1e6:.0f} us"
     return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
 
 
@@ -129,7 +129,7 @@ def _step(step: "Step") -> Iterator[Block]:
 
     def line(name: str, seconds: float) -> tuple[list[str], None]:
         held = step.temporary_bytes.get(name, step.temporary_bytes.get("jaxgrad.jit"))
-        speed = f"{step.seconds['jax.jit'] / seconds:.2f}×"
+        speed = f"{step.seconds['jax.jit'] / seconds:.2f}x"
         return [name, _time(seconds), speed, "-" if held is None else _size(held)], None
 
     lines = [line(*item) for item in step.seconds.items()]
@@ -137,7 +137,7 @@ def _step(step: "Step") -> Iterator[Block]:
     gap = step.difference
     yield (
         f"The largest difference in the results is {gap.absolute:.2g}, in {gap.where}, whose "
-        f"values reach {gap.scale:.2g}."
+        f"values reach {gap.scale:.2g}. Together, they differ by {gap.overall:.2g} of their norm."
         if gap.absolute
         else "The results are equal."
     )
@@ -181,7 +181,7 @@ def _verdict(report: "Report") -> str:
         gain = step.seconds["jax.jit"] / step.seconds[name]
         if name not in step.beyond_noise or (name == "jaxgrad.jit" and not changed):
             return f"{name} makes no difference beyond the noise"
-        return f"{name} {'helps' if gain > 1 else 'hurts'}: it is {gain:.2f}× as fast as jax.jit"
+        return f"{name} {'helps' if gain > 1 else 'hurts'}: it is {gain:.2f}x as fast as jax.jit"
 
     text = ". ".join(map(outcome, list(step.seconds)[1:])) + "."
     return text + " jaxgrad.tune finds the ops that lose." * ("jaxgrad.jit hurts" in text)

@@ -62,6 +62,8 @@ def among(
     """`eqns` are those of the graph that stay as they are."""
     for eqn in eqns:
         offer = graph.offers.get(eqn.outvars[0])
+        parts = offer.parts if offer else ()
+        offer = next((part for part in parts if part.results[0].atom in eqn.outvars), offer)
         if eqn.primitive in OPS or is_marked(eqn.source_info):
             continue
         if eqn in declined:
@@ -97,7 +99,6 @@ def _is_absorbed(offer: Offer, graph: Graph) -> bool:
 
 
 def _declined_offer(offer: Offer, at: JaxprEqn, placement: Placement) -> Miss:
-    offer = next((part for part in offer.parts if part.results[0].atom in at.outvars), offer)
     op, types = OPS[offer.primitive], [type_of(v.atom) for v in offer.operands + offer.results]
     why: tuple[str, str | None]
     if operand_types(offer):

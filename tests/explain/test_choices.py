@@ -90,12 +90,13 @@ def test_a_file_from_elsewhere_is_named_and_changes_nothing(change, words, tmp_p
         ('"op": "flip",', "", "choice 1 has no 'op'"),
         ("true", "1", "'in_memory' in choice 1 must be true or false"),
         ('"kernel"', '"fast"', "must be 'kernel' or 'xla', got 'fast'"),
-        ("null", "7", "must be a range"),
+        ("null", "7.0", "must be a range"),
+        ("1.25", "NaN", "'gain' in choice 1 must be a number"),
         ('"choices": [', '"choices": [3,', "choice 1 has no"),
         ("{", "[" * 100_000, "recursion"),
         ("{", " " * (5 << 20), "it has over"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_damaged_file_gets_a_clear_error(old, new, words, tmp_path):
     (path := tmp_path / "bad.json").write_text(STORED.read_text().replace(old, new, 1))

@@ -161,6 +161,7 @@ def test_measuring_compares_the_programs_of_jax_jit_and_of_jaxgrad_jit(measured)
     pairs = zip(*(jax.tree.leaves(p(*ARGS)) for p in programs.values()), strict=True)
     gap = max(np.abs(np.float64(a) - np.float64(b)).max() for a, b in pairs)
     assert measured.step.difference.absolute == gap > 0
+    assert 0 < measured.step.difference.overall < 1e-5
     assert list(measured.step.seconds) == ["jax.jit", "jaxgrad.jit", "jaxgrad.enable()"]
     assert {"jaxgrad conv", "jaxgrad avg_pool", "elementwise ops"} <= set(measured.step.shares)
     assert sum(measured.step.shares.values()) == pytest.approx(1)
@@ -169,8 +170,8 @@ def test_measuring_compares_the_programs_of_jax_jit_and_of_jaxgrad_jit(measured)
 @pytest.mark.parametrize(
     ("seconds", "beyond", "words"),
     [
-        ((4, 2, 1), ("jaxgrad.jit",), "jaxgrad.jit helps: it is 2.00× as fast"),
-        ((4, 5, 4), ("jaxgrad.jit",), "hurts: it is 0.80× as fast as jax.jit. jaxgrad.enable"),
+        ((4, 2, 1), ("jaxgrad.jit",), "jaxgrad.jit helps: it is 2.00x as fast"),
+        ((4, 5, 4), ("jaxgrad.jit",), "hurts: it is 0.80x as fast as jax.jit. jaxgrad.enable"),
         ((4, 3.9, 4), (), "jaxgrad.jit makes no difference beyond the noise"),
     ],
 )

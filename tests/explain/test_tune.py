@@ -72,11 +72,11 @@ def test_direct_calls_and_their_gradients_are_tuned_too(clock):
     f = jax.value_and_grad(lambda x: jnp.sin(jaxgrad.avg_pool1d(x, 2)).sum())
     clock(lambda calls, _: 2 if "pool_grad" in calls else 1)
     choices = jaxgrad.tune(f, X)
-    assert "avg_pool_grad in float32" in str(choices) and "xla gained 2.00×" in str(choices)
+    assert "avg_pool_grad in float32" in str(choices) and "xla gained 2.00x" in str(choices)
     assert kernels(jaxgrad.jit(f, choices=choices), X) == ["pool"]
     with jaxgrad.default_implementation(choices):
         assert kernels(jax.jit(f), X) == ["pool"]
-        assert jaxgrad.explain(f, X)[1].reason == "it was measured to gain 2.00×"
+        assert jaxgrad.explain(f, X)[1].reason == "it was measured to gain 2.00x"
         assert jaxgrad.tune(f, X) == choices
     with jaxgrad.default_implementation("kernel"):
         assert kernels(jaxgrad.jit(f, choices=choices), X).count("pool_grad") == 1
