@@ -42,7 +42,7 @@ def draw_models(rows: Sequence[Row], title: str, path: Path) -> None:
     axes.yaxis.set(
         major_locator=LogLocator(2), major_formatter="{x:g}×", minor_locator=NullLocator()
     )
-    names = [re.sub(r" (?=\w{5})|(?<=Net)(?=V3)", "\n", row["case"]) for row in steps]
+    names = [re.sub(r" (?=\w{5})|(?<=Net)(?=V3|1)|(?<=Xt)", "\n", row["case"]) for row in steps]
     axes.set_xticks(range(len(steps)), names, fontsize=8)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=4, loc="upper right")

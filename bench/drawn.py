@@ -37,8 +37,8 @@ class _Draw(random.Random):
 
 
 def _tile(draw: _Draw) -> Case:
-    reps = draw.choice([(1, 1, 0), (1, 0, 1), (0, 1, 1), (1, 0, 0), (0, 0, 0)])
-    reps = tuple(n or draw.between(2, 24) for n in reps)
+    kept = draw.choice([(1, 1, 0), (1, 0, 1), (0, 1, 1), (1, 0, 0), (0, 0, 0)])
+    reps = tuple(n or draw.between(2, 24) for n in kept)
     shape = draw.batched(draw.between(2, 100), draw.between(2, 300), growth=math.prod(reps))
     return cases.tile(shape, reps, draw.dtype)
 

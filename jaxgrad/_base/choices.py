@@ -1,5 +1,6 @@
 """Measured exceptions to the default rule, and their file. docs/measuring.md has the format."""
 
+import itertools
 import json
 import math
 import os
@@ -39,13 +40,11 @@ class Entry(NamedTuple):
     gain: float  # How many times as fast the step became.
 
     def __str__(self) -> str:
-        sizes = f"{self.least:,} bytes " + (
-            "or more" if self.most == math.inf else f"to {self.most:,}"
-        )
-        return (
-            f"{self.group.op} in {self.group.dtype}, {sizes}: {'kernel' if self.kernel else 'xla'} "
-            f"gained {self.gain:.2f}x on {self.device}, over the default ({self.group.default})"
-        )
+        op, dtype, in_memory, _ = self.group
+        end = "or more" if self.most == math.inf else f"to {self.most:,}"
+        place = "in memory" if in_memory else "fusable"
+        ops = f"{op} in {dtype}, {place}, {self.least:,} {end} bytes"
+        return f"{ops}: {'kernel' if self.kernel else 'xla'} gained {self.gain:.2f}x"
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,7 +63,9 @@ class Choices:
         return f"<Choices with {len(self.entries)} exceptions to the default>"
 
     def __str__(self) -> str:
-        lines = [*map(str, self.entries)] or ["Nothing that was tried beat the default."]
+        lines = [] if self.entries else ["Nothing that was tried beat the default."]
+        for device, entries in itertools.groupby(self.entries, lambda entry: entry.device):
+            lines += [f"On {device}:", *(f"  {entry}" for entry in entries)]
         if self.untried:
             lines.append(f"The budget ran out, with {self.untried} left to try.")
         return "\n".join(lines)

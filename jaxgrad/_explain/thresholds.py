@@ -5,12 +5,14 @@ import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxgrad._base import config
 from jaxgrad._base.choices import Choices, Entry, Group
 from jaxgrad._explain import timing
 from jaxgrad._explain.tuning import Program, deadline_after
@@ -76,18 +78,28 @@ _FAMILIES: dict[str, Sequence[Callable[[jax.Array], jax.Array]]] = {
 FAMILIES = tuple(_FAMILIES)
 
 
-def _fused(ops: Sequence[Callable[..., Any]], x: jax.Array) -> Any:
+def _fused(ops: Sequence[Callable[..., Any]], x: jax.Array, *others: jax.Array) -> Any:
     """Between elementwise ops, which XLA can fuse with its own version and not with a kernel."""
 
-    def loss(op: Callable[..., Any], x: jax.Array) -> jax.Array:
-        return jnp.square(op(jax.nn.relu(x))).astype(jnp.float32).mean()
+    def loss(op: Callable[..., Any], x: jax.Array, target: jax.Array) -> jax.Array:
+        return jnp.square(op(jax.nn.relu(x)) - target).astype(jnp.float32).mean()
 
-    return [jax.value_and_grad(functools.partial(loss, op))(x) for op in ops]
+    return [jax.value_and_grad(loss, 1)(op, x, y) for op, y in zip(ops, others, strict=True)]
 
 
-def _alone(ops: Sequence[Callable[..., Any]], x: jax.Array) -> Any:
+def _alone(ops: Sequence[Callable[..., Any]], x: jax.Array, *others: jax.Array) -> Any:
     """Between arrays that are in memory anyway."""
-    return [(y, pullback(y)) for y, pullback in (jax.vjp(op, x) for op in ops)]
+    pairs = (jax.vjp(op, x) for op in ops)
+    return [(y, pullback(dout)) for (y, pullback), dout in zip(pairs, others, strict=True)]
+
+
+def _arguments(ops: Sequence[Callable[..., Any]], batch: int, dtype: Any) -> list[jax.Array]:
+    """The operand, and an array like each result. With a cotangent that it could work out from the
+    operand, XLA would skip work that it must do in a real step."""
+    x = jax.ShapeDtypeStruct((batch, *_SAMPLE), dtype)
+    shapes = x.shape, *(jax.eval_shape(op, x).shape for op in ops)
+    rng = np.random.default_rng(0)
+    return [jax.device_put(rng.random(shape, np.float32).astype(dtype)) for shape in shapes]
 
 
 def tune_defaults(
@@ -103,22 +115,20 @@ def tune_defaults(
         cases = list(itertools.product((jnp.float32, jnp.bfloat16), families, (_fused, _alone)))
         tried: set[Group] = set()
         for dtype, family, setting in timing.progress(cases, f"tuning on {device}"):
-            step = functools.partial(setting, _FAMILIES[family])
-            with jax.default_device(device):
-                batches = _BATCHES[backends.platform_of(device)]
-                inputs = (_noise(n, dtype) for n in batches if time.monotonic() < deadline)
-                entries += _thresholds(step, list(inputs), name, tried, deadline)
+            ops, batches = _FAMILIES[family], _BATCHES[backends.platform_of(device)]
+            # Without the rewrite, the ops around ours stay the same in every trial.
+            with jax.default_device(device), config.rewriting(False):
+                inputs = (_arguments(ops, n, dtype) for n in batches if time.monotonic() < deadline)
+                entries += _thresholds(
+                    functools.partial(setting, ops), inputs, name, tried, deadline
+                )
             untried += time.monotonic() > deadline
     return Choices(tuple(entries), untried=untried)
 
 
-def _noise(batch: int, dtype: Any) -> jax.Array:
-    return jax.random.normal(jax.random.key(0), (batch, *_SAMPLE), dtype)
-
-
 def _thresholds(
     step: Callable[..., Any],
-    inputs: list[jax.Array],
+    inputs: Iterable[list[jax.Array]],
     device: str,
     tried: set[Group],
     deadline: float,
@@ -126,21 +136,21 @@ def _thresholds(
     """A kernel that the rule leaves out is tried from the largest size down, and one that it takes
     from the smallest up. The threshold is where the switch stops winning."""
     ladders = defaultdict(list)
-    for x in inputs:
-        default = Program(step, [x], Choices())
+    for arrays in inputs:
+        default = Program(step, arrays, Choices())
         for key, sizes in default.seen.items():
-            ladders[key].append((x, default, sizes))
+            ladders[key].append((arrays, default, sizes))
     for (group, kernel), ladder in ladders.items():
         if group in tried:
             continue
         tried.add(group)
         kept = None
-        for x, default, sizes in ladder if kernel else ladder[::-1]:
+        for arrays, default, sizes in ladder if kernel else ladder[::-1]:
             if time.monotonic() > deadline:
                 break
             least, most = (0, max(sizes)) if kernel else (min(sizes), math.inf)
             entry = Entry(device, group, least, most, not kernel, 1.0)
-            gain = Program(step, [x], Choices((entry,))).gain_over(default, deadline)
+            gain = Program(step, arrays, Choices((entry,))).gain_over(default, deadline)
             if not gain or gain == 1:
                 break
             kept = entry._replace(gain=round(min(gain, kept.gain if kept else gain), 3))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxgrad._base import config, tracing
-from jaxgrad._base.choices import Choices, Entry
+from jaxgrad._base.choices import VERSIONS, Choices, Entry
 from jaxgrad._core import measured
 from jaxgrad._explain import steps, timing
 from jaxgrad._native import devices
@@ -19,15 +19,15 @@ def tune(f: Callable[..., Any], /, *args: Any, budget: float = 60, **kwargs: Any
     """Finds where the default rule is wrong for this function on this machine.
 
     Ops of one name and dtype that the rule treats alike make a group. One group after another, the
-    largest first, is switched from its kernel to XLA or back. The switch is kept only if the whole
-    of ``f`` then wins beyond the noise. Each trial compiles ``f`` once.
+    largest first, is switched from its kernel to XLA or back, and last all to their kernels. A
+    switch is kept only if the whole of ``f`` then wins beyond the noise. Each trial compiles ``f``.
 
     Args:
       f: a pure function of pytrees, such as a training step. Arrays are traced, and every other
         leaf is static. Its arguments are not donated.
       *args: its arguments, with real values.
-      budget: the seconds to spend. No trial starts that would not end in time, but ``f`` is always
-        compiled once.
+      budget: the seconds to spend. ``f`` is always compiled and run once, and no trial starts
+        unless there is time for that again.
       **kwargs: its keyword arguments.
 
     Returns:
@@ -52,28 +52,32 @@ def tune(f: Callable[..., Any], /, *args: Any, budget: float = 60, **kwargs: Any
         return Program(tracing.on_arrays(f, skeleton), arrays, choices)
 
     start, default = time.monotonic(), config.resolve(None)
-    fitting = (
-        default.entries
-        if isinstance(default, Choices) and default == Choices(default.entries)
-        else ()
-    )
-    best = program(Choices(fitting))
+    if not isinstance(default, Choices) or default.versions != VERSIONS:
+        default = Choices()
+    best = program(default)
     if reason := steps.why_not_run(best.traced.jaxpr, arrays):
         raise ValueError(f"tune: f cannot be timed, since {reason}")
     best.call()
     trial_seconds = time.monotonic() - start
 
-    groups, untried = sorted(best.seen.items(), key=lambda item: -sum(item[1])), 0
-    for (group, kernel), sizes in timing.progress(groups, "tuning"):
+    groups = sorted(best.seen.items(), key=lambda item: -sum(item[1]))
+    switches = [
+        Entry(device, group, min(n), max(n), not kernel, 1.0) for (group, kernel), n in groups
+    ]
+    trials, untried = [[switch] for switch in switches], 0
+    # Kernels that pass arrays to each other may win only together.
+    if len(together := [switch for switch in switches if switch.kernel]) > 1:
+        trials.append(together)
+    for entries in timing.progress(trials, "tuning"):
         if time.monotonic() + trial_seconds > deadline:
             untried += 1
             continue
-        entry = Entry(device, group, min(sizes), max(sizes), not kernel, 1.0)
-        trial = program(Choices((entry, *best.choices.entries)))
+        trial = program(Choices((*entries, *best.choices.entries)))
         gain = trial.gain_over(best, deadline)
         untried += gain is None
         if gain and gain > 1:
-            trial.choices = Choices((entry._replace(gain=round(gain, 3)), *best.choices.entries))
+            won = (entry._replace(gain=round(gain, 3)) for entry in entries)
+            trial.choices = Choices((*won, *best.choices.entries))
             best = trial
     return Choices(best.choices.entries, untried=untried)
 
@@ -102,8 +106,12 @@ class Program:
         return self._call()
 
     def gain_over(self, other: "Program", deadline: float) -> float | None:
-        """As `timing.duel`."""
+        """As `timing.duel`. Among dozens of trials one wins by luck, so a winner plays again."""
         if self._lowered.as_text() == other._lowered.as_text():
             return 1
         self.call(), other.call()
-        return timing.duel(other.call, self.call, deadline)
+        first = timing.duel(other.call, self.call, deadline)
+        if not first or first == 1:
+            return first
+        second = timing.duel(other.call, self.call, deadline)
+        return second and min(first, second)

@@ -104,7 +104,9 @@ def _declined_offer(offer: Offer, at: JaxprEqn, placement: Placement) -> Miss:
     if operand_types(offer):
         route = placement.route(offer)
         why = route.reason, hint_for(route)
-        if route.call:
+        if placement.choice == "xla":
+            why = "the default implementation is 'xla'", "leave the default at 'auto'"
+        elif route.call:
             why = "XLA can fuse it with its neighbours", None
     elif not has_kernel_for(types[0].dtype, op.computes):
         why = f"there is no kernel for {types[0].dtype}", None

@@ -12,7 +12,7 @@ from jaxgrad._base.config import Choice, is_auto
 from jaxgrad._base.tracing import type_of
 from jaxgrad._core.decision import STREAMED, Route, Site, decide, is_exposed, is_streamed, possible
 from jaxgrad._core.neighbours import Neighbours, Place
-from jaxgrad._core.op import OPS
+from jaxgrad._core.op import OPS, Op, Spec
 from jaxgrad._core.preference import Use
 from jaxgrad._core.survey import Survey
 from jaxgrad._optimize.emit import operand_types, restated
@@ -60,7 +60,7 @@ class Placement:
             op, spec = OPS[eqn.primitive], eqn.params["spec"]
             route = self.route_within(restatement, at, eqn)
             beats_jax = self.site.platform == "cpu" and op.beats_jax(spec)
-            return route.call is not None or (beats_jax and route.reason != STREAMED)
+            return _is_ours(op, spec, route) or (beats_jax and route.reason != STREAMED)
 
         return any(map(pays, ours))
 
@@ -93,7 +93,7 @@ class Placement:
         op, neighbours = OPS[offer.primitive], self.survey.neighbours(*_atoms(offer))
         if is_streamed(op, offer.spec, self.site, neighbours):
             return False
-        if self.route(offer).call or is_exposed(op, self.site, neighbours):
+        if _is_ours(op, offer.spec, self.route(offer)) or is_exposed(op, self.site, neighbours):
             return True
         for_later = self.may_be_differentiated and self.site.platform == "cpu"
         return for_later and op.gains_backward(_use(offer, neighbours))
@@ -108,6 +108,11 @@ class Placement:
 def own_equations(call: JaxprEqn) -> list[JaxprEqn]:
     """Our ops in what `restated` gives."""
     return [eqn for eqn in call.params["jaxpr"].eqns if eqn.primitive in OPS]
+
+
+def _is_ours(op: Op, spec: Spec, route: Route) -> bool:
+    """It is our XLA version that was measured to beat a kernel, and JAX's own may be far slower."""
+    return route.call is not None or (route.basis == "measurement" and op.anchors(spec))
 
 
 def _atoms(offer: Offer) -> list[list]:

@@ -21,7 +21,8 @@ def train_step(w, x, key, rate):
 
 w = jnp.ones((64, 64))
 for rows in (64, 64, 1):
-    old, w = w, train_step(w, jnp.sin(jnp.arange(rows * 64.0)).reshape(rows, 64), jax.random.key(0), 0.1)
+    x = jnp.sin(jnp.arange(rows * 64.0)).reshape(rows, 64)
+    old, w = w, train_step(w, x, jax.random.key(0), 0.1)
     assert old.is_deleted()
 jax.jit(lambda x: x[::-1]).lower(w)
 print(sys.argv[1:])

@@ -62,6 +62,20 @@ def test_a_switch_is_kept_only_if_the_step_wins(clock, reverse, expand, want):
         np.testing.assert_allclose(got, expected, atol=1e-6)
 
 
+def test_kernels_that_win_only_together_are_found(clock):
+    def f(x):
+        return jnp.sin(jnp.flip(jnp.sin(x))), jnp.sin(jnp.tile(jnp.cos(x), (2, 1)))
+
+    clock(lambda calls, _: (1, 1.1, 0.5)[len(calls)])
+    assert kernels(jaxgrad.jit(f, choices=jaxgrad.tune(f, X)), X) == ["expand", "reverse"]
+
+
+def test_a_win_that_does_not_repeat_is_noise(clock):
+    times = itertools.chain([0.5] * timing.ROUNDS, itertools.repeat(1))
+    clock(lambda calls, _: next(times) if "reverse" in calls else 1)
+    assert jaxgrad.tune(step, X).entries == ()
+
+
 def test_a_lead_that_comes_and_goes_is_noise(clock):
     times = itertools.cycle([0.5, 0.5, 0.5, 1.1])
     clock(lambda calls, _: next(times) if "reverse" in calls else 1)
@@ -80,6 +94,15 @@ def test_direct_calls_and_their_gradients_are_tuned_too(clock):
         assert jaxgrad.tune(f, X) == choices
     with jaxgrad.default_implementation("kernel"):
         assert kernels(jaxgrad.jit(f, choices=choices), X).count("pool_grad") == 1
+
+
+def test_a_pooling_that_loses_its_kernel_keeps_our_xla_version(clock):
+    def f(x):
+        return jax.lax.reduce_window(x, 0.0, jax.lax.add, (3, 3), (2, 2), "SAME")
+
+    clock(lambda calls, _: 1 + len(calls))
+    [row] = jaxgrad.explain(jaxgrad.jit(f, choices=jaxgrad.tune(f, X)), X)
+    assert (row.op, row.implementation) == ("avg_pool", "xla")
 
 
 def test_choices_reach_enable_and_only_the_sizes_that_were_measured(clock):
@@ -145,9 +168,9 @@ def test_the_command_finds_the_size_from_which_a_kernel_wins(clock, monkeypatch,
 
 @pytest.mark.parametrize("family", thresholds.FAMILIES)
 def test_each_familys_step_has_its_ops(family):
-    x = jax.ShapeDtypeStruct((1, *thresholds._SAMPLE), jnp.bfloat16)
+    ops = thresholds._FAMILIES[family]
     for setting in (thresholds._fused, thresholds._alone):
-        report = jaxgrad.explain(lambda x, f=setting: f(thresholds._FAMILIES[family], x), x)
+        report = jaxgrad.explain(setting, ops, *thresholds._arguments(ops, 1, jnp.bfloat16))
         name = family.replace("interpolate", "resize")
         assert sum(row.op.startswith(name) for row in report) >= 2
 

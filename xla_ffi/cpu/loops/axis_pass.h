@@ -48,8 +48,8 @@ class AxisPass {
         width_(width),
         run_(kTuned && C::kAdds && width == 1 && suits_runs(ranges.run()) ? ranges.run() : 0),
         interior_(ranges.interior()),
-        period_(ranges.period()),
-        advance_(ranges.advance(period_)),
+        period_(std::min(ranges.period(), ranges.outputs)),
+        advance_(std::min(ranges.advance(period_), ranges.sources)),
         flat_(suits_flat(ranges, width)),
         program_(run_ || flat_ ? LaneProgram<R>{}
                                : LaneProgram<R>::of(ranges, width, piece, slabs)),
@@ -396,7 +396,7 @@ class AxisPass {
   const int64_t width_;
   const int64_t run_;  // If `by_runs` is used, the sources of each output.
   const Bounds<int64_t> interior_;
-  const int64_t period_, advance_;
+  const int64_t period_, advance_;  // No longer than the axis, whatever the stride.
   const bool flat_;  // Whether sliding ranges make rows long enough, however narrow they are.
   const LaneProgram<R> program_;
   const Shuffle<4> spread_;
