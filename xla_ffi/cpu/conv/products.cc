@@ -107,8 +107,8 @@ void add_products(const Products<R>& p) {
   for (int64_t skipped = 0; skipped < run.count; skipped += length) {
     const Progression piece{std::min(length, run.count - skipped), run.step};
     for (int64_t i = 0; i < end - runs; i += together) {
-      add(skipped,
-          {runs + i, runs + std::min(i + together, end - runs), piece, p.starts && !skipped && !i});
+      add(skipped, {runs + i, runs + std::min<int64_t>(i + together, end - runs), piece,
+                    p.starts && !skipped && !i});
     }
   }
 }

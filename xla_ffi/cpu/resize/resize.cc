@@ -120,7 +120,7 @@ class Resize {
       return {address + begin * sizeof(T), address + end * sizeof(T)};
     };
     const int64_t run = ResizeTiles::run(plan_, extents, &Band::size);
-    const auto next_sources = span(source, run, std::min(2 * run, end - source)),
+    const auto next_sources = span(source, run, std::min<int64_t>(2 * run, end - source)),
                own_results = span(result, 0, ResizeTiles::run(plan_, sizes, &Band::count));
     const auto held = [](int p) { return reinterpret_cast<R*>(workspace() + p % 2 * kHeldBytes); };
     Sizes from = source_strides_;
