@@ -148,10 +148,8 @@ def _entry(record: Any, where: str) -> Entry:
         return _field(record, where, key, kind)
 
     op, dtype, name = (read(key, str).strip().lower() for key in ("op", "dtype", "implementation"))
-    group, least = (
-        Group(op, dtype, read("in_memory", bool), read("default", str)),
-        read("least_bytes", int),
-    )
+    group = Group(op, dtype, read("in_memory", bool), read("default", str))
+    least = read("least_bytes", int)
     most = math.inf if record.get("most_bytes", 0) is None else read("most_bytes", int)
     if name not in ("kernel", "xla"):
         raise ValueError(f"'implementation' in {where} must be 'kernel' or 'xla', got {name!r:.40}")

@@ -12,9 +12,7 @@ class Table(NamedTuple):
     title: str
     headings: Sequence[str]
     alignments: str  # "<" or ">" for each column.
-    rows: Sequence[
-        tuple[Sequence[str], str | None]
-    ]  # The cells, and a remark that goes under them.
+    rows: Sequence[tuple[Sequence[str], str | None]]  # The cells, and a remark to go under them.
 
 
 Block = Table | str

@@ -21,9 +21,8 @@ from jaxgrad._optimize.program import near_misses
 
 class Listed(NamedTuple):
     row: Row
-    alone: (
-        tuple[Any, ...] | None
-    )  # The arguments of `timing.seconds_and_limit`, unless it is empty.
+    # The arguments of `timing.seconds_and_limit`, unless the op is empty.
+    alone: tuple[Any, ...] | None
 
 
 def listed(traced: Any) -> list[Listed]:

@@ -168,6 +168,11 @@ class Graph:
             return None
         return self.eqns[position]
 
+    def private_producer(self, atom: Atom, name: str) -> JaxprEqn | None:
+        """As `producer`, provided that `atom` has one use."""
+        has_one_use = isinstance(atom, Var) and self.uses[atom] == 1
+        return self.producer(atom, name) if has_one_use else None
+
     def fusible_eqn(self, view: View, name: str) -> JaxprEqn | None:
         """As `producer`, for an intermediate that has no other use."""
         return self.producer(view.atom, name) if view.exclusive else None

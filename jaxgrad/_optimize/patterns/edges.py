@@ -35,8 +35,8 @@ def _gather(graph: Graph, atom: Any) -> _Gather | None:
 
 def _product(graph: Graph, atom: Any) -> JaxprEqn | None:
     """A real product that nothing else reads, of which neither factor is a mask."""
-    eqn, dtype = graph.producer(atom, "mul"), atom.aval.dtype
-    if not eqn or graph.uses[atom] > 1 or not jnp.issubdtype(dtype, jnp.floating):
+    eqn, dtype = graph.private_producer(atom, "mul"), atom.aval.dtype
+    if not eqn or not jnp.issubdtype(dtype, jnp.floating):
         return None
     is_plain = all(
         type_of(x).dtype == dtype and jnp.dtype(bool) not in graph.origin(x)[1] for x in eqn.invars

@@ -47,8 +47,8 @@ def split_and_sum(graph: Graph, eqn: JaxprEqn) -> Offer | None:
     """reduce_sum(reshape(dout)), the transpose of the above."""
     if eqn.primitive.name != "reduce_sum":
         return None
-    split = graph.producer(eqn.invars[0], "reshape")
-    if not split or reorders(split) or graph.uses[split.outvars[0]] != 1:
+    split = graph.private_producer(eqn.invars[0], "reshape")
+    if not split or reorders(split):
         return None
     dout, full = graph.view(split.invars[0]), type_of(split.outvars[0]).shape
     spec = _merging(full, eqn.params["axes"], dout.shape)

@@ -96,22 +96,16 @@ class _Binned:
         return y.transpose(self.order)
 
 
-def _source(graph: Graph, atom: Any, name: str) -> JaxprEqn | None:
-    eqn = graph.producer(atom, name)
-    return eqn if eqn and graph.uses[atom] == 1 else None
-
-
 def _even_bins(graph: Graph, eqn: JaxprEqn | None) -> Link | None:
     """A mean over equal runs of the last axis, or over no axis at all."""
-    total = (
-        _source(graph, eqn.invars[0], "reduce_sum") if eqn and eqn.primitive.name == "div" else None
-    )
-    if not eqn or not total:
+    if not eqn or eqn.primitive.name != "div":
+        return None
+    if not (total := graph.private_producer(eqn.invars[0], "reduce_sum")):
         return None
     order, run = tuple(range(type_of(eqn.outvars[0]).ndim)), graph.constant(eqn.invars[1])
     if not total.params["axes"]:
         return Link(total.invars[0], order) if run == 1 else None
-    split = _source(graph, total.invars[0], "reshape")
+    split = graph.private_producer(total.invars[0], "reshape")
     if not split or reorders(split) or tuple(total.params["axes"]) != (len(order),):
         return None
     shape, (*leading, count) = type_of(split.invars[0]).shape, type_of(eqn.outvars[0]).shape
@@ -125,9 +119,9 @@ def _bins(graph: Graph, eqn: JaxprEqn) -> Link | None:
         return _even_bins(graph, eqn)
     shape, parts = type_of(eqn.outvars[0]).shape, []
     for means in eqn.invars:
-        last = _source(graph, means, "div")
+        last = graph.private_producer(means, "div")
         part = last and chain_to(graph, last, _even_bins)
-        cut = part and _source(graph, part.x, "slice")
+        cut = part and graph.private_producer(part.x, "slice")
         if not part or not cut or list(part.actions) != [part.order[-1]] or cut.params["strides"]:
             return None
         parts.append((cut, part.order, part.actions[part.order[-1]]))

@@ -104,7 +104,7 @@ class Picks {
     int64_t offset;
     bool has_more;  // Whether the next term is of the same vector.
   };
-  struct Start {
+  struct Start {  // A type of this build's own, for the reason in simd/vector.h.
     size_t term;
   };
   std::vector<Term> terms_;
