@@ -99,7 +99,7 @@ class Choices:
             if len(data) > _MAX_FILE_BYTES:
                 raise ValueError(f"it has over {_MAX_FILE_BYTES:,} bytes")
             return _parsed(json.loads(data, parse_float=_number, parse_constant=str))
-        except (ValueError, RecursionError) as error:
+        except (ValueError, OverflowError, RecursionError) as error:
             raise ValueError(
                 f"{os.fspath(path)} is damaged, or is no file of jaxgrad's choices: {error}. "
                 "Tune again to replace it."
@@ -155,4 +155,5 @@ def _entry(record: Any, where: str) -> Entry:
         raise ValueError(f"'implementation' in {where} must be 'kernel' or 'xla', got {name!r:.40}")
     if not 0 <= least <= most:
         raise ValueError(f"the bytes in {where} must be a range, got {least} to {most}")
-    return Entry(read("device", str), group, least, most, name == "kernel", read("gain", float))
+    gain = float(read("gain", float))
+    return Entry(read("device", str), group, least, most, name == "kernel", gain)

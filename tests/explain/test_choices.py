@@ -92,11 +92,12 @@ def test_a_file_from_elsewhere_is_named_and_changes_nothing(change, words, tmp_p
         ('"kernel"', '"fast"', "must be 'kernel' or 'xla', got 'fast'"),
         ("null", "7.0", "must be a range"),
         ("1.25", "NaN", "'gain' in choice 1 must be a number"),
+        ("1.25", "9" * 400, "too large"),
         ('"choices": [', '"choices": [3,', "choice 1 has no"),
         ("{", "[" * 100_000, "recursion"),
         ("{", " " * (5 << 20), "it has over"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_damaged_file_gets_a_clear_error(old, new, words, tmp_path):
     (path := tmp_path / "bad.json").write_text(STORED.read_text().replace(old, new, 1))
