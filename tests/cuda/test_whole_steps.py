@@ -66,5 +66,19 @@ def test_the_default_moves_no_more(step, monkeypatch):
             # XLA stores the products of the gain's gradient, which ours keeps in float32.
             assert not custom_calls(compiled)
             moved -= 2 * args[0].nbytes
-        if moved > theirs:
+        if step is steps.local_contrast and f is ours:
+            # A pass for each axis trades bytes for additions. With no kernel, XLA can price both.
+            assert not custom_calls(compiled)
+            assert expected_microseconds(h100.lower(f, *args)) < expected_microseconds(lowered)
+        elif moved > theirs:
             assert expected_microseconds(lowered) > FAR * theirs / BYTES_PER_MICROSECOND
+
+
+@pytest.mark.parametrize(("window", "kernels"), [(7, []), (8, ["pool"])])
+def test_only_large_windows_are_worth_a_broken_fusion(window, kernels):
+    def pool(x):
+        return jaxgrad.avg_pool2d(x, window, 1)
+
+    x = jax.ShapeDtypeStruct((8, 16, 64, 64), jnp.float32)
+    assert custom_calls(h100.lower(pool, x).compile()) == ["pool"]
+    assert custom_calls(h100.lower(lambda x: pool(x * x) + 1, x).compile()) == kernels

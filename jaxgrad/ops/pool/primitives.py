@@ -1,5 +1,6 @@
 """The primitives of average pooling."""
 
+import math
 from typing import Any
 
 import jax
@@ -41,6 +42,10 @@ def _pool_grad_call(spec: Pooling, dout: Any) -> KernelCall:
 
 # ---- When the kernel wins
 
+# On a GPU, overlapping windows of this many elements are worth the fusion that a kernel prevents:
+# XLA's cost model for an H100 puts JAX's gradient of them over ten times above the memory floor.
+_LARGE_WINDOW = 64
+
 
 def _has_several_windows(spec: Pooling) -> bool:
     """With one window on every axis, pooling is a plain sum, which XLA does well and can fuse."""
@@ -66,9 +71,12 @@ def _on_gpu(use: Use) -> Verdict:
     windows = [w for _, w in use.spec.axes if w.count != 1]
     if any(w.overlap >= xla.WIDE_OVERLAP for w in windows):
         return Verdict(False, "the XLA version's cost does not grow with the windows' width")
-    if any(w.window == 0 or w.window > w.stride for w in windows):
+    adaptive = any(w.window == 0 for w in windows)
+    if not adaptive and all(w.window <= w.stride for w in windows):
+        return preference.at_the_limit(use)
+    if adaptive or use.is_free or math.prod(w.window for w in windows) >= _LARGE_WINDOW:
         return Verdict(True, "XLA visits every element of every window")
-    return preference.at_the_limit(use)
+    return preference.FUSES
 
 
 # ---- Rules
