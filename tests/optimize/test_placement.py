@@ -7,6 +7,8 @@ import pytest
 from jax import lax
 
 import jaxgrad
+from jaxgrad._core.decision import BARRIERS_HOLD
+from jaxgrad._core.preference import XLA_FOLDS_INTO_SUMS
 from tests.optimize.checks import (
     assert_equivalent,
     kernels,
@@ -59,7 +61,8 @@ FUSED_AWAY = {
 @pytest.mark.parametrize("name", FUSED_AWAY)
 def test_what_xla_would_fuse_away_is_left_to_it(name, ops):
     optimized = jaxgrad.optimize(lambda x: FUSED_AWAY[name](ops, x))
-    assert kernels(optimized, X) == []
+    builds_the_terms = name == "a tile in a sum" and not XLA_FOLDS_INTO_SUMS
+    assert kernels(optimized, X) == (["multiply_grad"] if builds_the_terms else [])
     assert_equivalent(optimized(X), jax.jit(lambda x: FUSED_AWAY[name](jnp, x))(X))
 
 
@@ -122,14 +125,14 @@ FLIPS = {
 @on_cpu
 @pytest.mark.parametrize("flip", FLIPS)
 @pytest.mark.parametrize("writer", WRITERS)
-def test_a_flip_that_feeds_a_slice_update_gets_its_kernel(writer, flip):
+def test_a_flip_that_feeds_a_slice_update_is_not_miscompiled(writer, flip):
     @jaxgrad.optimize
     def f(x):
         x = x * 2
         return WRITERS[writer](x, FLIPS[flip](x[1:])).reshape(1, 6, 2)
 
     x = jnp.arange(12.0).reshape(6, 2)
-    assert "reverse" in kernels(f, x)
+    assert kernels(f, x) == ([] if BARRIERS_HOLD else ["reverse"])
     assert f(x)[0, :, 0].tolist() == [0, 20, 16, 12, 8, 4]
 
 

@@ -118,12 +118,12 @@ def test_random_bits_are_jaxs(dtype, keys):
 @pytest.mark.parametrize(("generator", "partitionable"), [("rbg", True), ("threefry2x32", False)])
 def test_other_generators_are_left_alone(generator, partitionable):
     def mask(key):
-        return jax.random.bernoulli(key, 0.5, (5000,))
+        with jax.threefry_partitionable(partitionable):
+            return jax.random.bernoulli(key, 0.5, (5000,))
 
-    with jax.threefry_partitionable(partitionable):
-        key = jax.random.key(1, impl=generator)
-        assert "random_bits" in primitives(jaxgrad.jit(mask), key)
-        assert_same(jaxgrad.jit(mask)(key), jax.jit(mask)(key))
+    key = jax.random.key(1, impl=generator)
+    assert "random_bits" in primitives(jaxgrad.jit(mask), key)
+    assert_same(jaxgrad.jit(mask)(key), jax.jit(mask)(key))
 
 
 def test_the_rewrite_may_be_differentiated_and_batched():

@@ -80,8 +80,11 @@ class _Threefry:
 @finds()
 def random_bits(graph: Graph, eqn: JaxprEqn) -> Restatement | None:
     """JAX runs Threefry's rounds on a CPU as a loop over whole arrays. Written out, they fuse."""
-    if eqn.primitive.name != "random_bits" or not eqn.ctx.threefry_partitionable:
+    if eqn.primitive.name != "random_bits":
         return None
+    with eqn.ctx.manager:  # The setting that it was traced under decides its bits.
+        if not jax.threefry_partitionable.value:
+            return None
     key, result = type_of(eqn.invars[0]), type_of(eqn.outvars[0])
     if key.dtype != jax.random.key_dtype("threefry2x32") or eqn.params["bit_width"] > 32:
         return None
