@@ -56,3 +56,5 @@ if(JAXGRAD_BUILD_CUDA)
   add_subdirectory(cuda)
   jaxgrad_add_module(_cuda xla_ffi/binding/cuda_module.cc jaxgrad_cuda)
 endif()
+
+include(licences.cmake)

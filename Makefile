@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := pyproject.toml CMakeLists.txt $(shell find xla_ffi cuda -type f ! -name '*.pyc' 2>/dev/null)
+NATIVE := pyproject.toml CMakeLists.txt licences.cmake $(shell find xla_ffi cuda -type f ! -name '*.pyc' 2>/dev/null)
 # This build stays on this machine, so one architecture will do.
 export JAXGRAD_CUDA_ARCHITECTURES ?= native
 
@@ -23,13 +23,14 @@ bench: $(VENV)/built
 
 # A manylinux wheel in dist/, for PYTHON, which is then installed where no compiler can be found.
 wheel: ARCHITECTURES ?= all
+wheel: WHEEL_BUILD ?= build/wheel-{wheel_tag}
 wheel: export JAXGRAD_CUDA ?= ON
 wheel: export JAXGRAD_CUDA_ARCHITECTURES = $(ARCHITECTURES)
 wheel:
 	$(PYTHON) -m venv --clear build/packaging
 	build/packaging/bin/pip install -q --disable-pip-version-check auditwheel patchelf
 	build/packaging/bin/pip wheel -q --disable-pip-version-check --no-deps -w build/packaging/built \
-		--config-settings=build-dir='build/wheel-{wheel_tag}' .
+		--config-settings=build-dir='$(WHEEL_BUILD)' .
 	PATH="$(abspath build/packaging/bin):$$PATH" auditwheel repair -w build/packaging/repaired build/packaging/built/*.whl
 	$(PYTHON) tests/clean_install.py build/packaging/repaired/*.whl
 	mkdir -p dist && cp build/packaging/repaired/*.whl dist

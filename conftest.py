@@ -34,3 +34,10 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_if_skips_are_errors((yield))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Lists the skipped tests, so that `pytest @FILE` can run them once their needs are there."""
+    if cache := getattr(config, "cache", None):
+        skipped = sorted({report.nodeid for report in terminalreporter.stats.get("skipped", ())})
+        (cache.mkdir("jaxgrad") / "skipped.txt").write_text("".join(f"{id}\n" for id in skipped))

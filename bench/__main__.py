@@ -11,13 +11,24 @@ from typing import Any
 
 import jax
 
-from bench import machine, models, ops, optimized, overhead, report, scaling, steps
+from bench import (
+    data_parallel,
+    machine,
+    models,
+    ops,
+    optimized,
+    overhead,
+    report,
+    scaling,
+    small_programs,
+    steps,
+)
 from bench.cases import FAMILIES, all_cases
 from bench.drawn import drawn_cases
 from bench.torch_peer import TorchPeer
 from jaxgrad import _cpu
 
-SUITES = ("ops", "models", "steps", "optimized", "overhead", "scaling")
+SUITES = ("ops", "models", "steps", "optimized", "overhead", "scaling", "small", "parallel")
 
 
 def _arguments() -> argparse.Namespace:
@@ -29,7 +40,7 @@ def _arguments() -> argparse.Namespace:
     add("--op", nargs="+", choices=FAMILIES, help="only these ops")
     add("--match", default="", metavar="TEXT", help="only cases and steps whose names contain this")
     add("--shapes", choices=("main", "extra", "all"), default="all", help="which single ops")
-    add("--seed", type=int, help="draw the shapes of the first ops at random, from this seed")
+    add("--seed", type=int, help="draws the small programs, and the shapes of the first ops")
     add(
         "--size",
         nargs="+",
@@ -95,6 +106,13 @@ def _jobs(
         "steps": [partial(steps.measure, *pair, contenders, args.rounds) for pair in chosen_steps],
         "optimized": [partial(optimized.measure, args.rounds)],
         "overhead": [partial(overhead.measure, args.rounds)],
+        "small": [
+            partial(small_programs.measure, args.seed or 0, index, args.match, args.rounds)
+            for index in range(small_programs.COUNT)
+        ],
+        "parallel": [
+            partial(data_parallel.measure, name, args.rounds) for name in data_parallel.NETWORKS
+        ],
         "scaling": [partial(scaling.measure, args.rounds)],
     }
     return [(suite, job) for suite in args.suite for job in jobs[suite]]
@@ -139,6 +157,8 @@ def main() -> None:
         return
     # JAX would take most of a GPU's memory at once, and PyTorch needs some.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if "parallel" in args.suite:
+        jax.config.update("jax_num_cpu_devices", data_parallel.DEVICES)
     if args.no_huge_pages:
         machine.disable_huge_pages()
     _cpu.recycle_buffers(args.keep_memory)

@@ -16,6 +16,12 @@ def mul_conj(x: jax.Array, y: jax.Array) -> jax.Array:
     return x * jnp.conj(y)
 
 
+def conv_layer(x: jax.Array, w: jax.Array) -> jax.Array:
+    """It keeps the size of its maps, and has as many groups as its filter implies."""
+    layout, groups = ("NHWC", "HWIO", "NHWC"), x.shape[-1] // w.shape[2]
+    return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, layout, groups)
+
+
 def repeat(
     x: jax.Array, repeats: Any, axis: Any, total_repeat_length: int | None = None
 ) -> jax.Array:

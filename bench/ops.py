@@ -14,7 +14,7 @@ from bench.inputs import noise
 from bench.torch_peer import TorchPeer, sample_positions
 
 CONTENDERS = ("kernel", "auto", "xla", "optimize", "jnp", "torch", "limit")
-_STREAMED_BUFFERS = 4  # The most operands that the limit's kernel takes.
+_MOST_BUFFERS = 4  # The most operands that the limit's kernel takes.
 
 Row = dict[str, Any]
 
@@ -29,10 +29,10 @@ def backward_pass(f: Callable[..., Any], differentiated: int) -> Callable[..., A
     return gradients
 
 
-def _stream(results: Sequence[Any]) -> Callable[..., Any]:
+def _limit(results: Sequence[Any]) -> Callable[..., Any]:
     """The memory limit: reads the operands and writes results of these types, and no more."""
     types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
-    return jax.ffi.ffi_call("jaxgrad_stream_v1", types)
+    return jax.ffi.ffi_call("jaxgrad_limit_v1", types)
 
 
 def _measure_pass(
@@ -72,8 +72,8 @@ def _measure_pass(
     is_linear = len(case.shapes) == 1 and case.op != "max_pool"
     read = [args[0], *args[1 + len(case.shapes) :]] if backward and is_linear else args
     timed = {}
-    if "limit" in contenders and len(read) <= _STREAMED_BUFFERS:
-        timed["limit"] = timing.jax_round(timing.compiled(_stream(want), read), read)
+    if "limit" in contenders and len(read) <= _MOST_BUFFERS:
+        timed["limit"] = timing.jax_round(timing.compiled(_limit(want), read), read)
     if torch and (samples := torch.prepare(case, backward)):
         ours_there = [np.asarray(x).ravel()[sample_positions(x.size)] for x in want]
         if not inexact_peers:

@@ -1,8 +1,9 @@
-"""`optimize` on an unmodified flax network, and the time that its pass takes."""
+"""`optimize` on an unmodified flax network, and what the rewrite adds to compile time."""
 
+import contextlib
 import importlib.util
-import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,12 +12,15 @@ import jax.numpy as jnp
 import jaxgrad
 from bench import native, timing
 from bench.inputs import noise
-from jaxgrad._optimize.program import rewrite
 
 # name: (window, strides, padding)
 _POOLS = {"2/2": ((2, 2, 2), (2, 2, 2), "VALID"), "3/2": ((3, 3, 3), (2, 2, 2), "SAME")}
 _VOLUMES = (2, 32, 32, 32, 4)
-_EQUATIONS = 10_000
+# name: (layer, the shape of its input, that of its weights). The rewrite takes every depthwise one.
+_LAYERS: dict[str, tuple[Callable[..., jax.Array], tuple[int, ...], tuple[int, ...]]] = {
+    "dense": (jnp.matmul, (64, 64), (64, 64)),
+    "depthwise": (native.conv_layer, (4, 32, 32, 32), (3, 3, 1, 32)),
+}
 
 
 def _flax_loss(avg_pool: Callable[..., Any], pooling: Any, x: jax.Array) -> tuple[Any, Any]:
@@ -58,32 +62,22 @@ def _networks(rounds: int) -> Iterator[dict[str, Any]]:
         yield {"case": f"flax 3-D network, {name}", "seconds": timing.best_times(rounds_of, rounds)}
 
 
-def _pass(rounds: int) -> dict[str, Any]:
-    """A program in which nearly every equation is part of a rewrite."""
+def _compiling(kind: str, depth: int, rounds: int, *, gradient: bool) -> dict[str, Any]:
+    layer, shape, weight = _LAYERS[kind]
+    x, w = (jax.ShapeDtypeStruct(s, jnp.float32) for s in (shape, weight))
 
-    def block(x: jax.Array, gain: jax.Array) -> jax.Array:
-        wide = jnp.flip(jnp.repeat(x * gain, 2, -1), 0)
-        return native.avg_pool(wide, (2,), (2,)) @ x
+    def loss(weights: list[jax.Array], x: jax.Array) -> jax.Array:
+        for w in weights:
+            x = jnp.tanh(layer(x, w))
+        return x.sum()
 
-    def traced(blocks: int) -> Any:
-        def loss(x: jax.Array, gain: jax.Array) -> jax.Array:
-            for _ in range(blocks):
-                x = block(x, gain)
-            return x.sum()
+    def run(setting: Callable[[], contextlib.AbstractContextManager[object]]) -> float:
+        with setting():
+            return timing.trace_and_compile(jax.grad(loss) if gradient else loss, [w] * depth, x)
 
-        return jax.make_jaxpr(jax.grad(loss, (0, 1)))(jnp.ones((64, 64)), jnp.ones(64)).jaxpr
-
-    per_block = len(traced(2).eqns) - len(traced(1).eqns)
-    jaxpr = traced(_EQUATIONS // per_block + 1)
-
-    def run() -> float:
-        fresh = jaxpr.replace()  # JAX remembers the dead code of a jaxpr that it has seen.
-        start = time.perf_counter()
-        rewrite(fresh)
-        return time.perf_counter() - start
-
-    seconds = timing.best_times({"optimize(grad)": run}, rounds)
-    return {"case": f"rewriting {len(jaxpr.eqns)} equations", "seconds": seconds}
+    runs = {"jnp": partial(run, jaxgrad.disable), "enable": partial(run, jaxgrad.enable)}
+    case = f"trace and compile {'the gradient of ' * gradient}{depth} {kind} layers"
+    return {"case": case, "seconds": timing.best_times(runs, rounds, enough=30)}
 
 
 def measure(rounds: int) -> Iterator[dict[str, Any]]:
@@ -91,4 +85,6 @@ def measure(rounds: int) -> Iterator[dict[str, Any]]:
         yield from _networks(rounds)
     else:
         print("Install flax to time its network.")
-    yield _pass(rounds)
+    for kind in _LAYERS:
+        yield _compiling(kind, 2000, rounds, gradient=False)
+        yield _compiling(kind, 200, rounds, gradient=True)

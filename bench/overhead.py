@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,13 +31,7 @@ _IMPORT = (
 def _compile_round(
     op: Callable[[Any, jax.Array], jax.Array], ops: Any, x: jax.Array
 ) -> timing.Round:
-    def run() -> float:
-        jax.clear_caches()
-        start = time.perf_counter()
-        jax.jit(jax.grad(lambda x: (op(ops, x) ** 2).sum())).lower(x).compile()
-        return time.perf_counter() - start
-
-    return run
+    return lambda: timing.trace_and_compile(jax.grad(lambda x: (op(ops, x) ** 2).sum()), x)
 
 
 def measure(rounds: int) -> Iterator[dict[str, Any]]:

@@ -10,6 +10,9 @@ Run = dict[str, Any]  # A list of rows for each suite, and a description of the 
 # Below this, a call's fixed cost hides how fast it moves memory.
 LARGE_BYTES = 4_000_000
 
+# What the default may cost a small program, once that is enough to notice.
+_MOST_SLOWDOWN, _NOTICED_SECONDS, _NOTICED_BYTES = 1.25, 1e-4, 1e6
+
 
 def table(header: Sequence[str], lines: Iterable[Sequence[str]], text_columns: int = 1) -> str:
     """A Markdown table that also reads well in a terminal."""
@@ -132,7 +135,7 @@ def against_jnp(rows: Sequence[Row]) -> str:
 
 
 def optimized_table(rows: Sequence[Row]) -> str:
-    names = _contenders(rows, ("jnp", "auto", "optimize(grad)", "grad(optimize)"))
+    names = _contenders(rows, ("jnp", "auto", "optimize(grad)", "grad(optimize)", "enable"))
     lines = ([row["case"], *(_ms(row["seconds"].get(name)) for name in names)] for row in rows)
     return table(["case", *(f"{name} ms" for name in names)], lines)
 
@@ -178,6 +181,49 @@ def scaling_table(rows: Sequence[Row]) -> str:
     return table(["case, forward and backward", "ms", "time at 10x", "memory at 10x"], lines)
 
 
+def parallel_table(rows: Sequence[Row]) -> str:
+    peers = "jax.jit", "one device"
+    lines = (
+        [row["case"], _ms(row["seconds"]["jaxgrad.jit"])]
+        + [_times(speedup(row, "jaxgrad.jit", peer)) for peer in peers]
+        for row in rows
+    )
+    return table(["two devices", "jaxgrad.jit ms", *(f"vs {peer}" for peer in peers)], lines)
+
+
+def small_table(rows: Sequence[Row]) -> str:
+    """The worst of the small programs, by time and by temporaries."""
+
+    def gain(row: Row) -> float:
+        return speedup(row, "jaxgrad.jit", "jax.jit") or 1
+
+    def is_slow(row: Row) -> bool:
+        return row["seconds"]["jaxgrad.jit"] > _NOTICED_SECONDS and gain(row) < 1 / _MOST_SLOWDOWN
+
+    def is_large(row: Row) -> bool:
+        theirs, ours = row["temporary_bytes"].values()
+        return ours > max(2 * theirs, _NOTICED_BYTES)
+
+    slow, large = list(filter(is_slow, rows)), list(filter(is_large, rows))
+    timed = sorted((r for r in rows if r["seconds"]["jaxgrad.jit"] > _NOTICED_SECONDS), key=gain)
+    worst = timed[: max(len(slow), 5)]
+    lines = (
+        [
+            row["case"],
+            *(_ms(row["seconds"][name]) for name in ("jax.jit", "jaxgrad.jit")),
+            _times(gain(row)),
+            " / ".join(f"{n / 1e6:.1f}" for n in row["temporary_bytes"].values()),
+        ]
+        for row in (*worst, *(row for row in large if row not in worst))
+    )
+    return (
+        table(["program", "jax.jit ms", "jaxgrad.jit ms", "gain", "temporary MB"], lines)
+        + f"\n\nOf {len(rows)} programs, {len(slow)} are over {_MOST_SLOWDOWN}x slower and "
+        f"{len(large)} need over twice the temporaries. The geometric mean of the gains is "
+        f"{_times(mean_speedup(rows, 'jaxgrad.jit', 'jax.jit'))}."
+    )
+
+
 def render(run: Run) -> str:
     parts = [", ".join(f"{key}: {value}" for key, value in run["machine"].items())]
     if run.get("ops"):
@@ -190,6 +236,10 @@ def render(run: Run) -> str:
         parts.append(optimized_table(run["optimized"]))
     if run.get("scaling"):
         parts.append(scaling_table(run["scaling"]))
+    if run.get("parallel"):
+        parts.append(parallel_table(run["parallel"]))
+    if run.get("small"):
+        parts.append(small_table(run["small"]))
     return "\n\n".join(parts)
 
 

@@ -34,6 +34,14 @@ def jax_round(compiled: Callable[..., Any], args: Sequence[Any], *, host: bool =
     return lambda: clock(lambda: jax.block_until_ready(compiled(*args)))
 
 
+def trace_and_compile(f: Callable[..., Any], *args: Any) -> float:
+    """The seconds that it takes, with nothing cached."""
+    jax.clear_caches()
+    start = time.perf_counter()
+    jax.jit(f).lower(*args).compile()
+    return time.perf_counter() - start
+
+
 def best_times(
     contenders: Mapping[str, Round], rounds: int, enough: float = 2 * _ENOUGH_SECONDS
 ) -> dict[str, float]:
@@ -87,7 +95,8 @@ def compiled(
 @jax.jit
 def _distance(got: jax.Array, want: jax.Array) -> jax.Array:
     wide = jnp.promote_types(want.dtype, jnp.float32)
-    return jnp.abs(got.astype(wide) - want.astype(wide)).max() / jnp.abs(want.astype(wide)).max()
+    gap = jnp.abs(got.astype(wide) - want.astype(wide)).max()
+    return jnp.where(gap == 0, 0, gap / jnp.abs(want.astype(wide)).max())
 
 
 def check(what: str, got: Any, want: Any, tolerance: float) -> None:

@@ -2,46 +2,38 @@
 
 import importlib
 import pkgutil
+import sys
 from typing import TYPE_CHECKING, Any
 
 # A checkout has no compiled modules of its own. This lets it use those of an installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jaxgrad import primitives
-from jaxgrad._base import __version__ as __version__
-from jaxgrad._base.choices import Choices
-from jaxgrad._base.config import default_implementation
-from jaxgrad.ops.conv import conv_general_dilated
-from jaxgrad.ops.edges import segment_sum
-from jaxgrad.ops.flip import flip
-from jaxgrad.ops.hermitian import hermitian_complete
-from jaxgrad.ops.multiply import mul, mul_conj, mul_grad, multiply
-from jaxgrad.ops.pool import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_avg_pool3d,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-    adaptive_max_pool3d,
-    avg_pool,
-    avg_pool1d,
-    avg_pool2d,
-    avg_pool3d,
-    max_pool,
-    max_pool1d,
-    max_pool2d,
-    max_pool3d,
-)
-from jaxgrad.ops.repeat import repeat
-from jaxgrad.ops.resize import interpolate
-from jaxgrad.ops.tile import tile
+# `python -m jaxgrad run` must not import JAX before its script does, and imports this again then.
+# While Python looks for the module of `-m`, that flag stands in the place of its name.
+_is_run = sys.argv[:2] == ["-m", "run"] and sys.orig_argv[-len(sys.argv)].endswith("jaxgrad")
+if not _is_run or "jax" in sys.modules:
+    from jaxgrad import primitives as primitives
+    from jaxgrad._base import __version__ as __version__
+    from jaxgrad._base.choices import Choices as Choices
+    from jaxgrad._base.config import default_implementation as default_implementation
+    from jaxgrad.ops.conv import *
+    from jaxgrad.ops.edges import *
+    from jaxgrad.ops.flip import *
+    from jaxgrad.ops.hermitian import *
+    from jaxgrad.ops.multiply import *
+    from jaxgrad.ops.pool.average import *
+    from jaxgrad.ops.pool.maximum import *
+    from jaxgrad.ops.repeat import *
+    from jaxgrad.ops.resize import *
+    from jaxgrad.ops.tile import *
 
 if TYPE_CHECKING:
-    from jaxgrad._explain import explain
-    from jaxgrad._explain.tuning import tune
-    from jaxgrad._optimize.enable import disable, enable
-    from jaxgrad._optimize.jit import jit
-    from jaxgrad._optimize.optimize import optimize
+    from jaxgrad._explain import explain as explain
+    from jaxgrad._optimize.enable import disable as disable
+    from jaxgrad._optimize.enable import enable as enable
+    from jaxgrad._optimize.jit import jit as jit
+    from jaxgrad._optimize.optimize import optimize as optimize
+    from jaxgrad._tune.step import tune as tune
 else:
     _TOOLS = {
         "disable": "_optimize.enable",
@@ -49,7 +41,7 @@ else:
         "explain": "_explain",
         "jit": "_optimize.jit",
         "optimize": "_optimize.optimize",
-        "tune": "_explain.tuning",
+        "tune": "_tune.step",
     }
 
     def __getattr__(name: str) -> Any:
@@ -61,40 +53,7 @@ else:
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
-
-__all__ = [
-    "Choices",
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool3d",
-    "avg_pool",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "conv_general_dilated",
-    "default_implementation",
-    "disable",
-    "enable",
-    "explain",
-    "flip",
-    "hermitian_complete",
-    "interpolate",
-    "jit",
-    "max_pool",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-    "mul",
-    "mul_conj",
-    "mul_grad",
-    "multiply",
-    "optimize",
-    "primitives",
-    "repeat",
-    "segment_sum",
-    "tile",
-    "tune",
-]
+    _own = (
+        n for n, x in list(globals().items()) if getattr(x, "__module__", "").startswith(__name__)
+    )
+    __all__ = sorted({"primitives", *_own, *_TOOLS} - {"__dir__", "__getattr__"})

@@ -7,90 +7,12 @@
 import argparse
 import contextlib
 import os
-import platform
-import runpy
-import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import jax
-import jaxlib
-import numpy as np
-
-import jaxgrad
-from jaxgrad import _cpu
-from jaxgrad._base.config import Implementation
-from jaxgrad._core.op import OPS
-from jaxgrad._explain import script, thresholds
-from jaxgrad._native import backends
-
-
-def _agrees(op: Callable[[jax.Array], jax.Array], x: jax.Array) -> bool:
-    def both_passes(x: jax.Array, implementation: Implementation) -> Any:
-        with jaxgrad.default_implementation(implementation):
-            y, pullback = jax.vjp(op, x)
-            return y, *pullback(y)
-
-    run = jax.jit(both_passes, static_argnums=1)
-    pairs = zip(run(x, "kernel"), run(x, "xla"), strict=True)
-    return all(np.allclose(got, want, rtol=1e-4, atol=1e-4) for got, want in pairs)
-
-
-def _local_devices() -> list[Any]:
-    found = (*jax.local_devices(), *backends.local_devices("cuda"), *backends.local_devices("cpu"))
-    return list(dict.fromkeys(found))
-
-
-def check() -> int:
-    print(
-        f"jaxgrad {jaxgrad.__version__}, jax {jax.__version__}, jaxlib {jaxlib.__version__}, "
-        f"Python {platform.python_version()}"
-    )
-    print(f"instruction set: {_cpu.instruction_set()} (of {', '.join(_cpu.instruction_sets())})")
-    for name in ("cpu", "cuda"):
-        backend = backends.backend_for(name, devices=())
-        print(f"{name} kernels: {backend if isinstance(backend, str) else 'loaded'}")
-
-    values = np.random.default_rng(0).standard_normal((3, 11, 50, 35), np.float32)
-    failures = 0
-    for device in _local_devices():
-        if isinstance(backend := backends.backend_for(backends.platform_of(device), [device]), str):
-            print(f"{device}: XLA's own ops are used: {backend}")
-            continue
-        for op in OPS.values():
-            if op.example and backends.platform_of(device) in op.platforms:
-                agrees = _agrees(op.example, jax.device_put(values, device))
-                verdict = "ok" if agrees else "DIFFERS FROM XLA"
-                print(f"{device}: {op.name} and its gradient: {verdict}")
-                failures += not agrees
-    return int(failures > 0)
-
-
-def run(target: str, arguments: list[str], is_module: bool) -> None:
-    """Runs a script or a module as `python` would."""
-    sys.argv = [target, *arguments]
-    if is_module:
-        runpy.run_module(target, run_name="__main__", alter_sys=True)
-    else:
-        sys.path[0] = os.path.dirname(os.path.realpath(target))
-        runpy.run_path(target, run_name="__main__")
-
-
-def tune(out: Path, budget: float, families: Sequence[str]) -> int:
-    usable = [
-        device
-        for device in _local_devices()
-        if not isinstance(backends.backend_for(backends.platform_of(device), [device]), str)
-    ]
-    if not usable:
-        print("No device here has kernels. `python -m jaxgrad` says why.", file=sys.stderr)
-        return 1
-    choices = thresholds.tune_defaults(usable, budget, families)
-    choices.save(out)
-    print(f"{choices}\nTo use these, set JAXGRAD_CHOICES={shlex.quote(str(out))}")
-    return 0
+# The other commands import JAX, which `run` must leave to its script.
+from jaxgrad._commands.run import run
 
 
 def _file_to_write(text: str) -> Path:
@@ -108,6 +30,14 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be more than 0 seconds, got {text!r}")
 
 
+def _family(text: str) -> str:
+    from jaxgrad._tune.thresholds import FAMILIES
+
+    if text.lower() not in FAMILIES:
+        raise argparse.ArgumentTypeError(f"must be one of {', '.join(FAMILIES)}, got {text!r}")
+    return text.lower()
+
+
 def main(argv: Sequence[str] = ()) -> int:
     parser = argparse.ArgumentParser(prog="python -m jaxgrad", description=__doc__)
     commands = parser.add_subparsers(dest="command")
@@ -121,19 +51,21 @@ def main(argv: Sequence[str] = ()) -> int:
     add = commands.add_parser("tune", help="measure when each kernel wins here").add_argument
     add("--out", type=_file_to_write, default="jaxgrad-choices.json", help="default: %(default)s")
     add("--budget", type=_seconds, default=600, help="in seconds; default: %(default)s")
-    add("--op", nargs="+", type=str.lower, choices=thresholds.FAMILIES, help="only these")
+    add("--op", nargs="+", type=_family, help="only these families, such as pool")
     options = parser.parse_args(argv)
     if options.command is None:
+        from jaxgrad._commands.check import check
+
         return check()
     if options.command == "tune":
-        return tune(options.out, options.budget, options.op or thresholds.FAMILIES)
-    target, *arguments = argv[-len(options.script) :]
-    if not options.m and not os.path.exists(target):
-        runner.error(f"there is no script {target!r}")
-    jaxgrad.enable(keep_memory=not options.free_memory)
-    explains = options.explain or options.json
-    with script.explaining(options.json) if explains else contextlib.nullcontext():
-        run(target, arguments, options.m)
+        from jaxgrad._commands.tune import tune
+
+        return tune(options.out, options.budget, options.op)
+    command = list(argv[-len(options.script) :])
+    if not options.m and not os.path.exists(command[0]):
+        runner.error(f"there is no script {command[0]!r}")
+    explains = options.explain or options.json is not None
+    run(command, options.m, not options.free_memory, explains, options.json)
     return 0
 
 

@@ -30,6 +30,9 @@ def check_wheel(wheel, folder):
     assert {"jaxgrad/py.typed", "jaxgrad/_cpu.pyi", "jaxgrad/_cuda.pyi"} <= set(names)
     assert all(name.startswith("jaxgrad") for name in names)
     assert modules
+    linked = ["nanobind", "robin_map", *["cuda" for m in modules if m.name.startswith("_cuda")]]
+    for licence in ("LICENSE", "NOTICE", *(f"{name}/" for name in linked)):
+        assert any(f".dist-info/licenses/{licence}" in name for name in names), licence
     for module in modules:
         assert ("abi3" in module.name) == ("abi3" in Path(wheel).name)
         exported = run("nm", "-D", "--defined-only", "-j", module, cwd=folder).split()

@@ -10,8 +10,9 @@ import pytest
 
 import bench.__main__
 import jaxgrad.__main__
-from bench import cases, drawn
+from bench import cases, drawn, small_programs
 from examples import demo
+from jaxgrad._commands import check
 
 
 def test_the_demo_learns_as_jnp_does_and_times_every_op(capsys):
@@ -44,9 +45,9 @@ def test_the_self_check_fails_if_a_kernel_differs(one_device, monkeypatch, capsy
         return x * (1.01 if jaxgrad._base.config.resolve(None) == "kernel" else 1)
 
     monkeypatch.setattr(
-        jaxgrad.__main__,
+        check,
         "OPS",
-        {0: SimpleNamespace(name="wrong", example=wrong, platforms=("cpu", "cuda"))},
+        {0: SimpleNamespace(name="wrong", example=wrong, on_gpu=True)},
     )
     assert jaxgrad.__main__.main() == 1
     assert "wrong and its gradient: DIFFERS" in capsys.readouterr().out
@@ -93,6 +94,14 @@ def test_a_seed_draws_the_same_valid_cases_each_time():
     for case in first[::5]:
         types = [*(jax.ShapeDtypeStruct(s, case.dtype) for s in case.shapes), *case.integers]
         assert jax.eval_shape(case.ours, *types) == jax.eval_shape(case.native, *types)
+
+
+def test_the_small_programs_are_drawn_alike_and_the_worst_is_printed(monkeypatch, tmp_path, capsys):
+    first, again, other = (small_programs.drawn(seed, 15)[0] for seed in (1, 1, 2))
+    assert first == again != other
+    monkeypatch.setattr(small_programs, "COUNT", 16)
+    run_bench(monkeypatch, "--suite", "small", "--match", "flip", "--out", tmp_path / "run.json")
+    assert "Of 1 programs" in capsys.readouterr().out
 
 
 def test_the_benchmark_stops_at_a_wrong_result(monkeypatch, tmp_path):

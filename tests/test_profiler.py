@@ -47,7 +47,7 @@ def test_ops_from_optimize_are_named_too(tmp_path):
         return y, pullback(dout)
 
     with jaxgrad.default_implementation("kernel"):
-        assert ops_in_trace(tmp_path, jaxgrad.optimize(both), X, X) == {"flip", "flip_grad"}
+        assert ops_in_trace(tmp_path, jaxgrad.optimize(both), X, X) == {"flip"}
 
 
 def test_an_op_that_xla_runs_keeps_its_name_in_the_metadata():

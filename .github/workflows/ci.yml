@@ -12,7 +12,7 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -20,5 +20,4 @@ jobs:
           python-version: |
             3.11
             3.12
-      - run: sudo apt-get update -qq && sudo apt-get install -y -qq ccache
       - run: .ci/run

@@ -14,7 +14,7 @@ from bench import timing
 from bench.models.sizes import MODELS, RATE
 from bench.torch_peer import TorchPeer
 from jaxgrad._optimize.enable import keeping_memory
-from jaxgrad._optimize.program import rewrite
+from jaxgrad._rewrite.program import rewrite
 
 __all__ = ["MODELS", "measure"]
 

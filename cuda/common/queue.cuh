@@ -87,7 +87,7 @@ void enqueue(const EdgeSumPlan& plan, Queue& queue);
 void enqueue(const EdgeTakePlan& plan, Queue& queue);
 void enqueue(const EdgeDotsPlan& plan, Queue& queue);
 void enqueue(const ResizePlan& plan, Queue& queue);
-void enqueue(const StreamPlan& plan, Queue& queue);
+void enqueue(const LimitPlan& plan, Queue& queue);
 inline void enqueue(const Convolution&, Queue&) {
   throw std::invalid_argument("on a GPU, convolutions are left to XLA and cuDNN");
 }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cuda/ragged/segment_sum.cuh"
+#include "xla_ffi/plan/check.h"
 
 namespace jaxgrad::cuda {
 namespace {
@@ -113,6 +114,8 @@ void enqueue(const EdgeSumPlan& plan, Queue& queue) {
   const int64_t edges = plan.batch * plan.count, segments = plan.batch * plan.segments;
   if (plan.inner() > kMaxIndex)
     throw std::length_error("on a GPU, a row takes under 2^31 elements");
+  require(plan.scratch.bytes >= plan.least_scratch(), "the scratch must have ",
+          plan.least_scratch(), " bytes");
   Scratch left = plan.scratch;
   const auto take = [&]<typename T>(T, int64_t count) {
     const int64_t bytes = round_up(count * sizeof(T), kVectorBytes);
@@ -145,7 +148,7 @@ void enqueue(const EdgeSumPlan& plan, Queue& queue) {
     args.shift = round * bits;
     queue.launch<sort_round<false>>("digit counts", grid, args);
     const Ragged counts{1, 1, args.digits * blocks, edges, 1, args.counts, false};
-    args.places = enqueue_offsets(counts, left, queue)->data;
+    args.places = enqueue_offsets(counts, left, queue).data;
     queue.launch<sort_round<true>>("digit sort", grid, args);
   }
   const int64_t located = std::max(segments + 1, plan.gathers ? edges : 0);

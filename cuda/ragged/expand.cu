@@ -120,37 +120,18 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt64Registers)
   }
 }
 
-// Without scratch: a thread for each byte of a row, which walks its whole line.
-__global__ void __launch_bounds__(kThreads, kBlocksAt64Registers)
-    expand_ragged_serially(const __grid_constant__ RaggedExpandPlan plan) {
-  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t line = i / plan.inner, byte = i % plan.inner;
-  if (line >= plan.batch * plan.outer) return;
-  walk_segments(plan, line, [&](int64_t segment, int64_t begin, int64_t end) {
-    const std::byte value =
-        load(plan.source + (line * plan.segments + segment) * plan.inner + byte);
-    for (int64_t row = begin; row < end; ++row) {
-      store(plan.result + (line * plan.rows + row) * plan.inner + byte, value);
-    }
-  });
-}
-
 }  // namespace
 
 void enqueue(const RaggedExpandPlan& plan, Queue& queue) {
   const int64_t lines = plan.batch * plan.outer;
   if (lines * plan.segments > UINT32_MAX)
     throw std::length_error("on a GPU, under 2^32 rows can be repeated by counts");
-  const std::optional<Offsets> offsets = enqueue_offsets(plan, plan.scratch, queue);
-  if (!offsets) {
-    return queue.launch<expand_ragged_serially>("serial ragged copy",
-                                                {ceil_div(lines * plan.inner, kThreads)}, plan);
-  }
+  const Offsets offsets = enqueue_offsets(plan, plan.scratch, queue);
   visit_word(widest_word(plan.inner, plan.source, plan.result), [&]<typename W>(W) {
     const int64_t row_words = plan.inner / sizeof(W), pieces = ceil_div(row_words, kTileWords);
     const int64_t width = pieces == 1 ? row_words : round_up(ceil_div(row_words, pieces), kWarp);
     const int tile_rows = pieces == 1 ? static_cast<int>(kTileWords / width) : 1;
-    const Args<W> args{*offsets,
+    const Args<W> args{offsets,
                        plan.rows,
                        lines * plan.rows,
                        lines * plan.segments,

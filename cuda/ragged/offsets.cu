@@ -2,6 +2,8 @@
 // first launch totals each chunk, so that no block has to wait for another.
 #include "cuda/ragged/offsets.cuh"
 
+#include <stdexcept>
+
 #include "cuda/common/team.cuh"
 
 namespace jaxgrad::cuda {
@@ -130,9 +132,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt64Registers)
 
 }  // namespace
 
-std::optional<Offsets> enqueue_offsets(const Ragged& ragged, Scratch scratch, Queue& queue) {
+Offsets enqueue_offsets(const Ragged& ragged, Scratch scratch, Queue& queue) {
   const int64_t bytes = ragged.batch * (ragged.segments + 1) * sizeof(int64_t);
-  if (bytes > scratch.bytes) return {};
+  if (bytes > scratch.bytes)
+    throw std::invalid_argument(
+        "on a GPU, the scratch must hold an int64 for each count, and one more");
   const int64_t taken = std::min(round_up(bytes, kVectorBytes), scratch.bytes);
   const Scratch spare{offset_by(scratch.data, taken), scratch.bytes - taken};
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "cuda/common/memory.cuh"
 
@@ -43,20 +42,7 @@ struct Offsets {
   }
 };
 
-// Computes the offsets into the scratch, or gives nothing if they do not fit.
-std::optional<Offsets> enqueue_offsets(const Ragged& ragged, Scratch scratch, Queue& queue);
-
-// Calls `f(segment, begin, end)` for each segment of a line in turn. It needs no offsets.
-template <typename F>
-__device__ __forceinline__ void walk_segments(const Ragged& ragged, int64_t line, F f) {
-  int64_t begin = 0;
-  for (int64_t segment = 0; segment < ragged.segments; ++segment) {
-    const int64_t end = segment + 1 == ragged.segments
-                            ? ragged.rows
-                            : min(begin + ragged.count(line / ragged.outer, segment), ragged.rows);
-    f(segment, begin, end);
-    begin = end;
-  }
-}
+// Computes the offsets into the scratch. Throws std::invalid_argument if they do not fit.
+Offsets enqueue_offsets(const Ragged& ragged, Scratch scratch, Queue& queue);
 
 }  // namespace jaxgrad::cuda

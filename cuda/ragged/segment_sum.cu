@@ -249,21 +249,6 @@ __global__ void __launch_bounds__(kThreads, kPicked ? kBlocksAt128Registers : kB
   }
 }
 
-// Without scratch: a thread for each column, which walks its whole line.
-template <typename T>
-__global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
-    sum_segments_serially(const __grid_constant__ SegmentSumPlan plan) {
-  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t line = i / plan.inner, column = i % plan.inner;
-  if (line >= plan.batch * plan.outer) return;
-  const T* source = static_cast<const T*>(plan.source) + line * plan.rows * plan.inner + column;
-  T* result = static_cast<T*>(plan.result) + line * plan.segments * plan.inner + column;
-  walk_segments(plan, line, [&](int64_t segment, int64_t begin, int64_t end) {
-    store(result + segment * plan.inner,
-          pack<T>(Rows<1>{plan.inner, 0, 1}.sum(source, begin, end)));
-  });
-}
-
 template <typename T>
 bool is_narrow(const SegmentSumPlan& plan) {
   return plan.inner * int64_t{sizeof(T)} < kSectorBytes;
@@ -319,22 +304,18 @@ void enqueue_variant(const SegmentSumPlan& plan, const Offsets& offsets, const P
 }  // namespace
 
 void enqueue(const SegmentSumPlan& plan, Queue& queue) {
-  const std::optional<Offsets> offsets = enqueue_offsets(plan, plan.scratch, queue);
+  const Offsets offsets = enqueue_offsets(plan, plan.scratch, queue);
   visit_real(plan.dtype, [&]<typename T>(T) {
-    if (!offsets) {
-      const Grid grid{ceil_div(plan.batch * plan.outer * plan.inner, kThreads)};
-      return queue.launch<sum_segments_serially<T>>("serial segment sums", grid, plan);
-    }
     const int64_t row_bytes = plan.inner * sizeof(T);
     const int word_bytes = widest_word(row_bytes, plan.source, plan.result);
     if (word_bytes == kVectorBytes && row_bytes >= kMinVectorRowBytes) {
-      return enqueue_variant<T, kPerVector<T>, false>(plan, *offsets, {}, queue);
+      return enqueue_variant<T, kPerVector<T>, false>(plan, offsets, {}, queue);
     }
     if constexpr (kIsHalf<T>) {
       if (word_bytes >= 4 && !is_narrow<T>(plan))
-        return enqueue_variant<T, 2, false>(plan, *offsets, {}, queue);
+        return enqueue_variant<T, 2, false>(plan, offsets, {}, queue);
     }
-    enqueue_variant<T, 1, false>(plan, *offsets, {}, queue);
+    enqueue_variant<T, 1, false>(plan, offsets, {}, queue);
   });
 }
 

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxgrad._base import __version__
+from jaxgrad._base.choices_v1 import rule_ids
 
-FORMAT = 1
+FORMAT = 2
 
 # Thousands of entries fit in this. A larger file is something else, and is not read.
 _MAX_FILE_BYTES = 4 << 20
@@ -21,12 +22,12 @@ VERSIONS = f"jaxgrad {__version__} and jax {jax.__version__}"
 
 
 class Group(NamedTuple):
-    """Like ops: those of one name and dtype that the default rule treats alike."""
+    """Like ops: those of one name and dtype that one rule decides."""
 
     op: str
     dtype: str
     in_memory: bool  # Whether their large arrays are in memory without the kernel too.
-    default: str  # The reason that the rule gives.
+    rule: str  # The id of the rule that decides them.
 
 
 class Entry(NamedTuple):
@@ -139,21 +140,22 @@ def _parsed(document: Any) -> Choices:
     if version < 1:
         raise ValueError(f"'format' must be at least 1, got {version}")
     records = _field(document, "the file", "choices", list)
-    entries = (_entry(record, f"choice {i + 1}") for i, record in enumerate(records))
-    return Choices(tuple(entries), _field(document, "the file", "versions", str))
+    entries = (_entries(record, f"choice {i + 1}", version) for i, record in enumerate(records))
+    return Choices(tuple(itertools.chain(*entries)), _field(document, "the file", "versions", str))
 
 
-def _entry(record: Any, where: str) -> Entry:
+def _entries(record: Any, where: str, version: int) -> list[Entry]:
     def read(key: str, kind: type) -> Any:
         return _field(record, where, key, kind)
 
     op, dtype, name = (read(key, str).strip().lower() for key in ("op", "dtype", "implementation"))
-    group = Group(op, dtype, read("in_memory", bool), read("default", str))
+    ids = [read("rule", str).strip().lower()] if version > 1 else rule_ids(op, read("default", str))
+    groups = [Group(op, dtype, read("in_memory", bool), rule) for rule in ids]
     least = read("least_bytes", int)
     most = math.inf if record.get("most_bytes", 0) is None else read("most_bytes", int)
     if name not in ("kernel", "xla"):
         raise ValueError(f"'implementation' in {where} must be 'kernel' or 'xla', got {name!r:.40}")
     if not 0 <= least <= most:
         raise ValueError(f"the bytes in {where} must be a range, got {least} to {most}")
-    gain = float(read("gain", float))
-    return Entry(read("device", str), group, least, most, name == "kernel", gain)
+    device, gain = read("device", str), float(read("gain", float))
+    return [Entry(device, group, least, most, name == "kernel", gain) for group in groups]

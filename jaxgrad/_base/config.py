@@ -10,9 +10,9 @@ from jaxgrad._base.choices import Choices, as_choices
 
 Implementation: TypeAlias = Literal["auto", "kernel", "xla"]
 
-# "plain" is "xla" as users ask for it: the op is traced to JAX's own primitives. Ours carry the
+# "jax" is "xla" as users ask for it: the op is traced to JAX's own primitives. Ours carry the
 # others. `Choices` are "auto" with measured exceptions.
-Choice: TypeAlias = Literal["auto", "kernel", "xla", "plain"] | Choices
+Policy: TypeAlias = Literal["auto", "kernel", "xla", "jax"] | Choices
 
 _IMPLEMENTATIONS = get_args(Implementation)
 
@@ -23,8 +23,8 @@ def _checked(name: object, argument: str) -> Implementation:
     return cast(Implementation, name.strip().lower())
 
 
-def is_auto(choice: Choice) -> bool:
-    return choice == "auto" or isinstance(choice, Choices)
+def is_auto(policy: Policy) -> bool:
+    return policy == "auto" or isinstance(policy, Choices)
 
 
 def _from_environment() -> Implementation | Choices:
@@ -70,7 +70,7 @@ def default_implementation(name: Implementation | Choices) -> AbstractContextMan
     return _default(name if is_measured else _checked(name, "default_implementation: name"))
 
 
-def resolve(implementation: Implementation | None) -> Choice:
-    """Settles the choice at the call, since a backward rule may run after the context has ended."""
+def resolve(implementation: Implementation | None) -> Policy:
+    """Settles the policy at the call, since a backward rule may run after the context has ended."""
     name = _default.value if implementation is None else _checked(implementation, "implementation")
-    return "plain" if name == "xla" and not listing_ops.value else name
+    return "jax" if name == "xla" and not listing_ops.value else name

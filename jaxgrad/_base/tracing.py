@@ -1,9 +1,10 @@
 """Traces a function of any pytrees, for `optimize` and `explain`."""
 
+import contextlib
 import dataclasses
 import numbers
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -11,7 +12,7 @@ import jax
 import jax.extend.core
 import numpy as np
 from jax.core import Atom, ShapedArray
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, get_opaque_trace_state
 from jax.interpreters import partial_eval as pe
 
 _JAX, _JAXGRAD = (
@@ -107,8 +108,30 @@ def type_of(atom: Atom) -> ShapedArray:
     return cast(ShapedArray, atom.aval)
 
 
+def rank_of(atom: Atom) -> int:
+    """0 for what has no shape, such as a token."""
+    return len(getattr(atom.aval, "shape", ()))
+
+
+_WIDE = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
+
+
+def allowing_types(types: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """A context in which to trace on these types. A program may have turned x64 on only briefly."""
+    if jax.enable_x64.value or not any(getattr(t, "dtype", None) in _WIDE for t in types):
+        return contextlib.nullcontext()
+    return jax.enable_x64(True)
+
+
 def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     return pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside `jit`, `grad` or any other transformation."""
+    state = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return state != get_opaque_trace_state()
 
 
 def is_own_file(path: str) -> bool:

@@ -1,1 +1,1 @@
-"""What all ops share: their record, primitives, the decision, lowering and sharding."""
+"""What all ops share: their record, the form of their rules, and sharding in types."""

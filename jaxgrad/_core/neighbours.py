@@ -21,6 +21,15 @@ class Place(enum.Enum):
         return self not in (Place.FUSABLE, Place.BROADCAST, Place.SLICED)
 
 
+class Summed(enum.IntEnum):
+    """How a broadcast reaches a sum, with no array on the way that XLA would have to build."""
+
+    NEVER = 0
+    INSIDE = 1  # Its outermost axis is kept.
+    OUTERMOST = 2
+    MOVED = 3  # On the way, any axis may become the outermost.
+
+
 @dataclass(frozen=True)
 class Neighbours:
     operands: tuple[Place, ...]
@@ -28,11 +37,13 @@ class Neighbours:
     # A result may go into an in-place update of an array that the op reads. XLA:CPU can fuse the
     # two, and then reads what it has overwritten.
     written_back: bool = True
+    summed: Summed = Summed.NEVER  # Of a result.
     in_loop: bool = False
+    on_host: bool = False  # It is inside `compute_on("device_host")`.
     masked: bool = False  # An operand was cast from booleans.
     # It is the dense convolution or the pooling at an end of a chain of elementwise ops, which
     # nothing else reads.
-    streamed: bool = False
+    pipelined: bool = False
 
     @classmethod
     def unknown(cls, operands: int, results: int) -> Self:
@@ -48,7 +59,9 @@ class Neighbours:
             tuple(map(common, self.operands, other.operands)),
             tuple(map(common, self.results, other.results)),
             self.written_back or other.written_back,
+            max(self.summed, other.summed),
             self.in_loop or other.in_loop,
+            self.on_host or other.on_host,
             self.masked or other.masked,
-            self.streamed and other.streamed,
+            self.pipelined and other.pipelined,
         )

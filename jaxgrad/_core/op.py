@@ -1,12 +1,12 @@
 """The record of an op, and the registry of them all."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from jax.extend.core import Primitive
 
-from jaxgrad._core.preference import Use, Verdict, at_the_limit
+from jaxgrad._core.rules import AT_THE_LIMIT, Rule, Use
 from jaxgrad._native.call import KernelCall
 
 T = TypeVar("T")
@@ -14,11 +14,6 @@ T = TypeVar("T")
 
 class Spec:
     """An op's arguments as one frozen, hashable value, with an entry for each axis."""
-
-    @property
-    def is_identity(self) -> bool:
-        """Whether the result is the operand, as after two flips."""
-        return False
 
     def with_axis(self, axis: int) -> Self:
         """The same op on arrays that have one more axis, which it leaves alone."""
@@ -41,7 +36,7 @@ class Spec:
 class Op:
     """One primitive. Lowering, the rewrite, `explain` and the self-check know it only by this.
 
-    `types`, `xla`, `kernel` and `plain` take its `Spec` and then its operands, all of one rank.
+    `types`, `xla`, `kernel` and `in_jax` take its `Spec` and then its operands, all of one rank.
     """
 
     name: str
@@ -54,35 +49,43 @@ class Op:
     # Whether the kernel adds or multiplies. If not, it takes any dtype of whole bytes.
     computes: bool
     # When "auto" takes the kernel.
-    on_cpu: Callable[[Use], Verdict]
-    on_gpu: Callable[[Use], Verdict] = at_the_limit
-    platforms: tuple[str, ...] = ("cpu", "cuda")  # Those that have its kernel.
+    on_cpu: Sequence[Rule]
+    on_gpu: Sequence[Rule] = (AT_THE_LIMIT,)  # None at all, if it has no CUDA kernel.
     # Whether its kernel is usually taken whatever the neighbours, which may then count on its
     # arrays being in memory.
     anchors: Callable[[Any], bool] = lambda spec: False
     # Whether its gradient may gain from a kernel where the op itself does not.
     gains_backward: Callable[[Use], bool] = lambda use: False
-    # Whether on a CPU its XLA version beats what JAX writes, so that it pays even with no kernel.
-    beats_jax: Callable[[Any], bool] = lambda spec: False
+    # Whether XLA:CPU's faults can strike what JAX writes for it, so that it goes in to avoid them.
+    guards: bool = False
     # Whether XLA:CPU runs what JAX writes for it tile by tile with a convolution before it, and an
     # XLA version that it runs so too.
-    streams: Callable[[Any], bool] = lambda spec: False
-    streaming: Callable[..., Any] | None = None
-    # Whether it multiplies its operands elementwise, which XLA does with a select for a mask.
-    multiplies: bool = False
+    pipelines: Callable[[Any], bool] = lambda spec: False
+    pipelined_xla: Callable[..., Any] | None = None
+    # XLA multiplies by a mask with a select. This is a version in which it still sees the mask.
+    with_mask: Callable[..., Any] | None = None
+    # If its XLA version may end in a broadcast: from the spec and the operand's shape to the shapes
+    # before and after that.
+    broadcasts: Callable[[Any, tuple[int, ...]], tuple[Sequence[int], Sequence[int]]] | None = None
+    # Whether each result is one of its operand's elements, so that it makes no NaN.
+    only_selects: Callable[[Any], bool] = lambda spec: False
+    # How many of the first operands it reads, if there are more that only its derivatives need.
+    arity: int | None = None
     multiple_results: bool = False
     # How many of the first operands must have `vmap`'s axis in full. The rest may broadcast.
     full_operands: int = 1
     # For each result, the spec and the positions of the operands that would give it alone.
     parts: Callable[[Any], list[tuple[Any, tuple[int, ...]]]] | None = None
+    # As `xla`, where XLA:CPU runs another way of writing it faster.
+    xla_on_cpu: Callable[..., Any] | None = None
     # As `xla`, where JAX's own derivatives of that would be slow or inaccurate.
-    plain: Callable[..., Any] | None = None
+    in_jax: Callable[..., Any] | None = None
+    # Whether that has rules under explicit sharding. If not, XLA is left to shard its inside.
+    in_jax_shards: bool = False
     # From the spec and arrays of ones to operands that take a typical time.
     sample: Callable[..., Sequence[Any]] = lambda spec, *ones: ones
     # A call that needs this op and its gradient, on an array of shape (3, 11, 50, 35).
     example: Callable[[Any], Any] | None = None
-    # What the rewrite finds it by. Each file of `_optimize/patterns/` adds its family's.
-    patterns: list[Any] = field(default_factory=list)
 
     def as_list(self, results: Any) -> list[Any]:
         return list(results) if self.multiple_results else [results]

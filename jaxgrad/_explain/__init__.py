@@ -11,7 +11,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxgrad._base import arguments, config, tracing
 from jaxgrad._explain import rows, steps, timing
 from jaxgrad._explain.report import Report, Row
-from jaxgrad._optimize.program import expected_platform, rewrite
+from jaxgrad._rewrite.program import Rewrite, expected_platform
 
 
 def explain(f: Callable[..., Any], /, *args: Any, measure: bool = False, **kwargs: Any) -> Report:
@@ -30,7 +30,7 @@ def explain(f: Callable[..., Any], /, *args: Any, measure: bool = False, **kwarg
     Returns:
       A report that prints as tables and a summary, and has ``to_json()``. Its ``rows`` are the
       ops of ours under `jaxgrad.jit`, ``near_misses`` those that were left to XLA, and ``step``
-      the measurements. It is also a sequence, of the rows of ``f`` under `jax.jit`.
+      the measurements. It is also a sequence of its rows.
 
     Examples:
       >>> report = jaxgrad.explain(lambda x: jnp.tile(x, (4, 1)), jnp.ones((512, 512)))
@@ -44,20 +44,20 @@ def explain(f: Callable[..., Any], /, *args: Any, measure: bool = False, **kwarg
     platform = steps.platform_of(arrays) or expected_platform()
     with config.listing_ops(True):
         given = ours = jax.jit(tracing.on_arrays(f, skeleton)).trace(*arrays)
-        jaxpr = rewrite(given.jaxpr.jaxpr, platform, final=True)
+        rewrite = Rewrite(given.jaxpr.jaxpr, platform, (), final=True)
         with config.rewriting(False):
-            as_given = as_ours = rows.listed(given)
-            if jaxpr is not given.jaxpr.jaxpr:
-                ours = jax.jit(jaxpr_as_fun(given.jaxpr.replace(jaxpr=jaxpr))).trace(*arrays)
-                as_ours = rows.listed(ours)
-        near_misses = tuple(rows.missed(ours, platform))
+            if rewrite.result is not given.jaxpr.jaxpr:
+                rewritten = given.jaxpr.replace(jaxpr=rewrite.result)
+                ours = jax.jit(jaxpr_as_fun(rewritten)).trace(*arrays)
+            listed = rows.listed(ours)
+        near_misses = tuple(rows.missed(rewrite))
 
     step, not_run = None, None
     timed = functools.cache(timing.seconds_and_limit)
     if measure:
         not_run = steps.why_not_run(given.jaxpr, arrays)
         step = None if not_run else steps.compare(f, skeleton, arrays, platform)
-        distinct = dict.fromkeys(alone for _, alone in (*as_given, *as_ours) if alone)
+        distinct = dict.fromkeys(alone for _, alone in listed if alone)
         for alone in timing.progress(list(distinct), "timing each op"):
             timed(*alone)
 
@@ -65,8 +65,12 @@ def explain(f: Callable[..., Any], /, *args: Any, measure: bool = False, **kwarg
         seconds, limit = timed(*alone) if measure and alone else (None, None)
         return dataclasses.replace(row, seconds=seconds, limit_seconds=limit)
 
-    report = Report(finished(*found) for found in as_given)
-    report.rows = tuple(finished(*found) for found in as_ours)
-    report.near_misses, report.restated = near_misses, rows.restated_plainly(jaxpr)
-    report.platform, report.step, report.not_run = platform, step, not_run
-    return report
+    found = tuple(finished(*pair) for pair in listed)
+    return Report(
+        found,
+        near_misses,
+        rows.respelled(tracing.without_dead_code(rewrite.result)),
+        platform,
+        step,
+        not_run,
+    )

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -69,15 +70,20 @@ class Step:
     shares: dict[str, float]  # Of the time under "jaxgrad.jit", by kind of op.
 
 
-class Report(tuple[Row, ...]):
-    """As a sequence, the rows of the function under `jax.jit`, in the order of the program."""
+@dataclass(frozen=True, repr=False)
+class Report(Sequence[Row]):
+    rows: tuple[Row, ...]  # Those under `jaxgrad.jit`, in the order of the program.
+    near_misses: tuple[Finding, ...]
+    restated: int  # Equations that became faster plain XLA.
+    platform: str
+    step: Step | None
+    not_run: str | None  # Why there is no step, though one was asked for.
 
-    rows: tuple[Row, ...] = ()  # Those under `jaxgrad.jit`.
-    near_misses: tuple[Finding, ...] = ()
-    restated: int = 0  # Equations that became faster plain XLA.
-    platform: str = "cpu"
-    step: Step | None = None
-    not_run: str | None = None  # Why there is no step, though one was asked for.
+    def __getitem__(self, index: Any) -> Any:
+        return self.rows[index]
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
     def __repr__(self) -> str:
         return layout.as_text(summary.blocks(self))

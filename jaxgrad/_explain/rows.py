@@ -10,13 +10,15 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxgrad._base import tracing
-from jaxgrad._core import lowering, sharding
-from jaxgrad._core.decision import Route, Site
+from jaxgrad._core import sharding
 from jaxgrad._core.op import OPS
-from jaxgrad._core.primitive import COMPOSITES
+from jaxgrad._dispatch import lowering, rewritten
+from jaxgrad._dispatch.decision import Route
+from jaxgrad._dispatch.rewritten import rewritten_p
+from jaxgrad._explain import misses
 from jaxgrad._explain.report import Finding, Row
-from jaxgrad._optimize import emit, misses
-from jaxgrad._optimize.program import near_misses
+from jaxgrad._rewrite.program import Rewrite
+from jaxgrad.ops.primitive import COMPOSITES
 
 
 class Listed(NamedTuple):
@@ -29,35 +31,37 @@ def listed(traced: Any) -> list[Listed]:
     with lowering.recording() as record:
         traced.lower()
     found = []
-    for eqn, sources, (site, route) in _lowered(_live(traced), record):
+    for eqn, sources, route, is_rewritten in _lowered(_live(traced), record):
         operands, results = _on_one_device(eqn)
-        row = _row(eqn, operands, results, site, route, sources)
+        row = _row(eqn, operands, results, route, sources, is_rewritten)
         alone = eqn.primitive, eqn.params["spec"], row.implementation, operands, results
         is_empty = not all(x.size for x in operands + results)
-        found.append(Listed(row, None if is_empty else (*alone, site.platform)))
+        found.append(Listed(row, None if is_empty else (*alone, route.site.platform)))
     return found
 
 
-def missed(traced: Any, platform: str) -> Iterator[Finding]:
-    for miss in near_misses(_live(traced), platform):
-        *operands, result = miss.types
+def missed(rewrite: Rewrite) -> Iterator[Finding]:
+    for op, operands, result, miss in misses.near_misses(rewrite):
+        source = result.eqn and result.eqn.source_info
         yield Finding(
-            op=miss.op,
-            source=_source_line((miss.source, source_info_util.current())),
+            op=op,
+            source=_source_line((source, source_info_util.current())),
             operands=tuple(x.shape for x in operands),
             results=(result.shape,),
             dtype=result.dtype,
             reason=miss.reason,
             hint=miss.hint,
-            bytes_read=_bytes(operands),
-            bytes_written=_bytes([result]),
+            bytes_read=_bytes(x.atom.aval for x in operands),
+            bytes_written=_bytes([result.atom.aval]),
         )
 
 
-def restated_plainly(jaxpr: Jaxpr) -> int:
-    """How many equations the rewrite replaced with JAX's own ops."""
+def respelled(jaxpr: Jaxpr) -> int:
+    """How many times the rewrite put in nothing but JAX's own ops."""
     return sum(
-        not any(_own_equations(inner, ())) if emit.is_restated(eqn) else restated_plainly(inner)
+        not rewritten.calls_in(eqn.params["ours"])
+        if eqn.primitive is rewritten_p
+        else respelled(inner)
         for eqn in jaxpr.eqns
         for inner in jaxprs_in_params(eqn.params)
     )
@@ -71,30 +75,34 @@ def _bytes(types: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in types)
 
 
-def _lowered(jaxpr: Jaxpr, record: lowering.Record) -> Iterator[tuple[JaxprEqn, Any, Any]]:
+def _lowered(jaxpr: Jaxpr, record: lowering.Record) -> Iterator[tuple[JaxprEqn, Any, Route, bool]]:
     """Pairs our equations with what was recorded for them, in the order of lowering."""
-    entries: dict[JaxprEqn, tuple[Site, Route]] = {}  # A function called twice is lowered once.
-    for eqn, sources in _own_equations(jaxpr, (source_info_util.current(),)):
+    routes: dict[Any, Route] = {}  # A function called twice is lowered once.
+    for eqn, sources, holder in _own_equations(jaxpr, (source_info_util.current(),)):
         op = OPS[eqn.primitive].name, eqn.params["spec"], eqn.params["implementation"]
-        pending = record.get((*op, *(x.aval for x in eqn.invars)))
+        pending = record.get((*op, *(x.aval for x in _read_by(eqn))))
         if not pending:  # It is in a branch for another platform.
             continue
-        if eqn not in entries:
+        if (eqn, holder) not in routes:
             # An op whose lowering is cached has one entry for all its equations.
-            entries[eqn] = pending.pop(0) if len(pending) > 1 else pending[0]
-        yield eqn, sources, entries[eqn]
+            routes[eqn, holder] = pending.pop(0) if len(pending) > 1 else pending[0]
+        is_marked = any(rewritten.SCOPE in str(source.name_stack) for source in sources)
+        yield eqn, sources, routes[eqn, holder], bool(holder) or is_marked
 
 
 def _own_equations(
     jaxpr: Jaxpr, callers: tuple[Any, ...], in_library: bool = False
-) -> Iterator[tuple[JaxprEqn, tuple[Any, ...]]]:
-    """Our equations at any depth, each with the sources that lead to it, innermost first."""
+) -> Iterator[tuple[JaxprEqn, tuple[Any, ...], JaxprEqn | None]]:
+    """Our equations at any depth, each with the sources that lead to it, innermost first, and with
+    the equation in which the rewrite put it."""
     for eqn in jaxpr.eqns:
         sources = callers if in_library else (eqn.source_info, *callers)
         if eqn.primitive in OPS:
-            yield eqn, sources
+            yield eqn, sources, None
+        elif eqn.primitive is rewritten_p:
+            yield from ((call.eqn, sources, eqn) for call in rewritten.calls_in(eqn.params["ours"]))
         elif eqn.primitive in COMPOSITES:
-            with eqn.ctx.manager:
+            with eqn.ctx.manager, tracing.allowing_types(x.aval for x in eqn.invars):
                 expand = functools.partial(COMPOSITES[eqn.primitive], **eqn.params)
                 body = jax.make_jaxpr(expand)(*(x.aval for x in eqn.invars))
             yield from _own_equations(body.jaxpr, sources, True)
@@ -105,24 +113,28 @@ def _own_equations(
                 )
 
 
+def _read_by(eqn: JaxprEqn) -> list[Any]:
+    return eqn.invars[: OPS[eqn.primitive].arity]
+
+
 def _on_one_device(eqn: JaxprEqn) -> list[tuple[jax.ShapeDtypeStruct, ...]]:
     """The operands and the results, cut down to one shard where their types say how."""
-    operands, results = (list(map(tracing.type_of, side)) for side in (eqn.invars, eqn.outvars))
+    operands, results = (list(map(tracing.type_of, side)) for side in (_read_by(eqn), eqn.outvars))
     mesh = sharding.mesh_of(operands)
     entries = sharding.kept_partitions(eqn.params["spec"], operands)
     return [tuple(sharding.shard_of(x, mesh, entries) for x in s) for s in (operands, results)]
 
 
 def _row(
-    eqn: JaxprEqn, operands: Any, results: Any, site: Site, route: Route, sources: tuple[Any, ...]
+    eqn: JaxprEqn, operands: Any, results: Any, route: Route, sources: Any, is_rewritten: bool
 ) -> Row:
-    backend = site.backend
+    backend = route.site.backend
     return Row(
         op=OPS[eqn.primitive].name,
         source=_source_line(sources),
         operands=tuple(x.shape for x in operands),
         results=tuple(x.shape for x in results),
-        dtype=max((x.dtype for x in (operands[0], *results)), key=lambda dtype: dtype.itemsize),
+        dtype=max(operands[0].dtype, results[0].dtype, key=lambda dtype: dtype.itemsize),
         implementation="kernel" if route.call else "xla",
         reason=route.reason,
         strategy=route.call.strategy(backend)
@@ -130,7 +142,7 @@ def _row(
         else None,
         bytes_read=_bytes(operands),
         bytes_written=_bytes(results),
-        rewritten=any(map(emit.is_marked, sources)),
+        rewritten=is_rewritten,
         hint=misses.hint_for(route),
     )
 

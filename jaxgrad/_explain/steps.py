@@ -27,12 +27,12 @@ def platform_of(arrays: Sequence[Any]) -> str | None:
 
 
 def why_not_run(program: ClosedJaxpr, arrays: Sequence[Any]) -> str | None:
-    if timing.is_tracing():
+    if tracing.is_tracing():
         return "the call is inside a JAX transformation; move it outside"
+    if program.effects:
+        return "it has side effects, such as a callback, a ref or jax.debug.print; take those out"
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays):
         return "an argument is a ShapeDtypeStruct; pass arrays"
-    if program.effects:
-        return "it has side effects, such as a callback or jax.debug.print; take those out"
     return None
 
 

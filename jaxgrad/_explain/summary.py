@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxgrad._core.preference import MIN_BYTES
+from jaxgrad._core.rules import MIN_BYTES
 from jaxgrad._explain.layout import Block, Table
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive, get_opaque_trace_state
+from jax.extend.core import Primitive
 
-from jaxgrad._base.config import Choice
-from jaxgrad._core.decision import has_kernel_for
+from jaxgrad._base.config import Policy
 from jaxgrad._core.op import OPS
+from jaxgrad._dispatch.decision import has_kernel_for
 from jaxgrad._native import backends
 from jaxgrad._native.call import Buffer, KernelCall
 
@@ -42,7 +42,7 @@ T = TypeVar("T")
 def seconds_and_limit(
     primitive: Primitive,
     spec: Any,
-    implementation: Choice,
+    implementation: Policy,
     operands: Sequence[jax.ShapeDtypeStruct],
     results: Sequence[jax.ShapeDtypeStruct],
     platform: str,
@@ -52,8 +52,8 @@ def seconds_and_limit(
     backend = backends.backend_for(platform)
     if not isinstance(backend, str) and has_kernel_for(operands[0].dtype, computes=False):
         sides = (tuple(map(Buffer.like, side)) for side in (operands, results))
-        stream = KernelCall("stream_v1", *sides)  # type: ignore[arg-type]
-        programs.append(lambda *xs: stream.emit("stream", backend, xs))
+        moves = KernelCall("limit_v1", *sides)  # type: ignore[arg-type]
+        programs.append(lambda *xs: moves.emit("limit", backend, xs))
 
     device = jax.local_devices(backend=platform)[0]
     with jax.core.eval_context(), jax.set_mesh(None), jax.default_device(device):
@@ -100,13 +100,6 @@ def duel(holder: Callable[[], Any], challenger: Callable[[], Any], deadline: flo
         if sum(gain <= 1 for gain in gains) > _ALLOWED_LOSSES:
             break
     return statistics.median(gains) if is_beyond_noise(gains) else 1
-
-
-def is_tracing() -> bool:
-    """Whether the caller is inside `jit`, `grad` or any other transformation."""
-    state = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return state != get_opaque_trace_state()
 
 
 def progress(items: Sequence[T], title: str) -> Iterable[T]:

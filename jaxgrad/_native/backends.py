@@ -20,7 +20,9 @@ class Backend:
 
     module: ModuleType
     prefix: str = "jaxgrad_"
-    stores_offsets: bool = True  # Whether it keeps the running sum of a repeat's counts in scratch.
+    has_cuda_kernels: bool = True  # On a GPU or emulated. They need more scratch.
+    # Whether XLA would run its calls from one slice of a buffer straight into another.
+    fuses_slices: bool = False
 
 
 # For each platform, its back end or the reason that it has none.
@@ -146,9 +148,9 @@ _register_partitioner = functools.cache(jax.ffi.register_ffi_target_as_batch_par
 
 
 def targets() -> tuple[str, ...]:
-    """The names of the ops' custom calls. The stream kernel only measures memory bandwidth."""
+    """The names of the ops' custom calls. The limit's kernel only measures memory bandwidth."""
     names = importlib.import_module("jaxgrad._cpu").handlers()
-    return tuple(Backend.prefix + name for name in names if not name.startswith("stream_"))
+    return tuple(Backend.prefix + name for name in names if not name.startswith("limit_"))
 
 
 def _load_cpu() -> Backend | str:
@@ -166,7 +168,7 @@ def _load_cpu() -> Backend | str:
                 f"got {name!r}"
             )
         module.use_instruction_set(name)
-    return register(Backend(module, stores_offsets=False), "cpu")
+    return register(Backend(module, has_cuda_kernels=False), "cpu")
 
 
 def _load_cuda() -> Backend | str:
@@ -174,7 +176,7 @@ def _load_cuda() -> Backend | str:
         module = importlib.import_module("jaxgrad._cuda")
     except ModuleNotFoundError:
         return _NO_CUDA
-    return register(Backend(module), "CUDA")
+    return register(Backend(module, fuses_slices=True), "CUDA")
 
 
 # At import, so that an exported program finds its targets without ever being lowered here.

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,10 @@ from jaxgrad._native.backends import Backend
 INEXACT = frozenset(
     map(np.dtype, (jnp.float16, jnp.bfloat16, np.float32, np.float64, np.complex64, np.complex128))
 )
+
+
+# By name, each an array of integers or one float.
+Attributes: TypeAlias = tuple[tuple[str, tuple[int, ...] | float], ...]
 
 
 class Buffer(NamedTuple):
@@ -43,14 +47,14 @@ class Buffer(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelCall:
-    """One custom call. Every attribute is an array of integers."""
+    """One custom call."""
 
     name: str
     operands: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
-    attributes: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    attributes: Attributes = ()
     scratch_bytes: int | None = None  # None for a kernel that has no scratch result.
-    offset_bytes: int = 0  # The part of that which only a back end that stores offsets needs.
+    cuda_bytes: int = 0  # The part of that which only CUDA needs, for offsets or for a sort.
     tables: tuple[np.ndarray, ...] = field(default=(), compare=False)  # Constant operands, last.
 
     @property
@@ -81,17 +85,29 @@ class KernelCall:
     ) -> list[jax.Array]:
         """Makes `op`'s call. With several `parts`, XLA may split it along every leading axis."""
         views = [x.reshape(view.shape) for x, view in zip(operands, self.operands, strict=True)]
+        views = _apart(backend, views)
         views += [jnp.broadcast_to(table, (parts, *table.shape)) for table in self.tables]
         call = replace(self, operands=tuple(map(Buffer.like, views)), tables=())
-        if self.scratch_bytes and not backend.stores_offsets:
-            call = replace(call, scratch_bytes=self.scratch_bytes - self.offset_bytes)
+        if self.scratch_bytes and not backend.has_cuda_kernels:
+            call = replace(call, scratch_bytes=self.scratch_bytes - self.cuda_bytes)
         results = _custom_call(op).bind(*views, call=call, prefix=backend.prefix, parts=parts)
-        return results[: len(self.results)]
+        return _apart(backend, results[: len(self.results)])
 
 
-def attributes(**values: Any) -> tuple[tuple[str, tuple[int, ...]], ...]:
-    """A call's attributes, from integers, flags and sequences of them."""
-    return tuple((name, tuple(map(int, np.ravel(value)))) for name, value in values.items())
+def _apart(backend: Backend, arrays: list[jax.Array]) -> list[jax.Array]:
+    """Gives each a buffer of its own, since no kernel works in place.
+
+    It takes both sides of a call: XLA 0.11.2 fails on some slices of slices that it fuses.
+    """
+    return jax.lax.optimization_barrier(arrays) if backend.fuses_slices else arrays
+
+
+def attributes(**values: Any) -> Attributes:
+    """A call's attributes, from floats, and from integers, flags and sequences of those."""
+    return tuple(
+        (name, float(x) if isinstance(x, float | np.floating) else tuple(map(int, np.ravel(x))))
+        for name, x in values.items()
+    )
 
 
 def accumulator(dtype: DTypeLike) -> np.dtype:
@@ -164,4 +180,8 @@ def _custom_call_lowering(
     if parts > 1:
         extra["sdy.sharding_rule"] = _leading_axis_rule(call.operands, call.all_results(parts))
     lowering = jax.ffi.ffi_lowering(prefix + call.name, extra_attributes=extra)
-    return lowering(ctx, *operands, **{k: np.array(v, np.int64) for k, v in call.attributes})
+    typed = {
+        k: np.float64(v) if isinstance(v, float) else np.array(v, np.int64)
+        for k, v in call.attributes
+    }
+    return lowering(ctx, *operands, **typed)

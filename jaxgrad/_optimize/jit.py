@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from jaxgrad._base import config
+from jaxgrad._base import config, tracing
 from jaxgrad._base.choices import Choices, as_choices
-from jaxgrad._optimize.program import rewrite
+from jaxgrad._rewrite.program import rewrite
 
 
 def jit(
@@ -58,18 +58,27 @@ def jit(
 
 def call_rewritten(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Traces the call, and evaluates the rewritten program in its place."""
-    if jax.config.jax_disable_jit or not config.rewriting.value:  # type: ignore[attr-defined]
+    # `debug_nans` and `disable_jit` run the function op by op, and those ops should be its own.
+    is_eager = jax.config.jax_disable_jit or not tracing.is_tracing()  # type: ignore[attr-defined]
+    if is_eager or not config.rewriting.value:
         return fun(*args, **kwargs)
+    arguments, names = [*args, *kwargs.values()], list(kwargs)
+    # `jit` has traced all the leaves of an argument, or else it is static and stays as it is. The
+    # others are built anew, since flax lets an object change only in the trace that made it.
+    dynamic = {i: x for i, x in enumerate(arguments) if all(map(_is_traced, jax.tree.leaves(x)))}
     found: list[Any] = []
 
-    # It closes over the arguments, so what is static stays so. Only tracers pass through the
-    # jaxpr, which leaves any other result for the caller's `jit` to take or refuse.
-    def flat() -> list[Any]:
-        found[:] = jax.tree.flatten(fun(*args, **kwargs))
-        return list(filter(_is_traced, found[0]))
+    # Only tracers pass through the jaxpr, which leaves any other result for the caller's `jit` to
+    # take or refuse.
+    def flat(own: dict[int, Any]) -> list[Any]:
+        given = [own.get(i, x) for i, x in enumerate(arguments)]
+        result = fun(*given[: len(args)], **dict(zip(names, given[len(args) :], strict=True)))
+        leaves, structure = jax.tree.flatten(result)
+        found[:] = [_TRACED if _is_traced(leaf) else leaf for leaf in leaves], structure
+        return list(filter(_is_traced, leaves))
 
     try:
-        traced = jax.make_jaxpr(flat)()
+        traced = jax.make_jaxpr(flat)(dynamic)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
         traced = None
     if traced is None:  # It fails again, and this time JAX can name the argument to blame.
@@ -77,9 +86,12 @@ def call_rewritten(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
     constants = zip(traced.jaxpr.constvars, traced.consts, strict=True)
     jaxpr = rewrite(traced.jaxpr, variables=[var for var, x in constants if _is_traced(x)])
-    results = iter(jax.core.eval_jaxpr(jaxpr, traced.consts))
+    results = iter(jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(dynamic)))
     leaves, structure = found
-    return structure.unflatten(next(results) if _is_traced(leaf) else leaf for leaf in leaves)
+    return structure.unflatten(next(results) if leaf is _TRACED else leaf for leaf in leaves)
+
+
+_TRACED = object()  # Stands for a tracer, which must not outlive its trace.
 
 
 def _is_traced(leaf: Any) -> bool:

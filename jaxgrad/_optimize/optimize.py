@@ -62,7 +62,7 @@ class _Optimized:
             before = pitfalls.nnx_state(args, kwargs)
             results, outputs = tracing.split(f(*args, **kwargs))
             pitfalls.check_no_tracer(name, results)
-            pitfalls.check_no_lost_update(name, before, outputs)
+            pitfalls.check_no_lost_update(name, before, pitfalls.nnx_state(args, kwargs), outputs)
             recompiles.note(arguments)
             return results, outputs
 

@@ -5,7 +5,7 @@ import sys
 import types
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -75,22 +75,32 @@ def check_no_tracer(function: str, results: Skeleton) -> None:
                 pending += gc.get_referents(item)
 
 
-def nnx_state(args: Any, kwargs: Any) -> list[tuple[str, Any, list[Any]]]:
-    """Each of flax's mutable variables among the arguments, with its name and its arrays."""
+def nnx_state(args: Any, kwargs: Any) -> dict[str, tuple[Any, list[Any]]]:
+    """Each of flax's mutable variables among the arguments, and its arrays, by its name."""
     if (nnx := sys.modules.get("flax.nnx")) is None:
-        return []
+        return {}
     leaves = _named_leaves(args, kwargs, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    return [(name, x, jax.tree.leaves(x)) for name, x in leaves if isinstance(x, nnx.Variable)]
+    return {name: (x, jax.tree.leaves(x)) for name, x in leaves if isinstance(x, nnx.Variable)}
 
 
-def check_no_lost_update(function: str, before: Sequence[Any], outputs: Sequence[Any]) -> None:
-    returned = set(map(id, outputs))
-    for name, variable, arrays in before:
-        if set(map(id, jax.tree.leaves(variable))) - set(map(id, arrays)) - returned:
-            warnings.warn(
-                f"optimize: {function} updates a copy of {name}, and the update is lost. Use "
-                "nnx.jit under jaxgrad.enable(), or return the updated object.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-            return
+def check_no_lost_update(
+    function: str, before: Mapping[str, Any], after: Mapping[str, Any], outputs: Sequence[Any]
+) -> None:
+    """What a forward pass leaves behind is often of no interest, so losing that only warns."""
+    returned, lost = set(map(id, outputs)), {}
+    for name, (variable, arrays) in after.items():
+        given = before[name][1] if name in before else []
+        if set(map(id, arrays)) - set(map(id, given)) - returned:
+            lost[name] = variable
+    if not lost:
+        return
+    nnx = sys.modules["flax.nnx"]
+    by_products = nnx.BatchStat | nnx.RngState | nnx.Intermediate
+    needed = [name for name, variable in lost.items() if not isinstance(variable, by_products)]
+    message = (
+        f"optimize: {function} updates a copy of {[*needed, *lost][0]}, and the update is lost. "
+        "Use nnx.jit under jaxgrad.enable(), or return the updated object."
+    )
+    if needed:
+        raise ValueError(message)
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

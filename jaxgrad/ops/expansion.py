@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
-from jaxgrad._core import preference, sums
+from jaxgrad._core import rules, sums
 from jaxgrad._core.neighbours import Place
 from jaxgrad._core.op import Op, Spec, inserted
-from jaxgrad._core.preference import Use, Verdict
-from jaxgrad._core.primitive import define_linear
+from jaxgrad._core.rules import Rule, Runs, Use
 from jaxgrad._native.call import Buffer, KernelCall, accumulator, scratch_for_sums
+from jaxgrad.ops.primitive import define_linear
 
 Shape = tuple[int, ...]
 
@@ -95,19 +95,55 @@ _WIDE_ROW = 16
 _LONG_RUN = 32
 
 
-def _reduce_on_cpu(use: Use) -> Verdict:
-    [dout], [dx], [place] = use.call.operands, use.call.results, use.neighbours.operands
-    if use.call.nbytes < (_MIN_BYTES_FOR_SHORT_SUMS if dx.shape[-1] == 1 else preference.MIN_BYTES):
-        return preference.TOO_SMALL
-    if place is Place.BROADCAST:
-        return Verdict(False, "its cotangent is a broadcast, which XLA never builds")
-    if dout.dtype != jnp.float32 or dx.shape[-1] < dout.shape[-1] < _LONG_RUN:
-        return preference.NOT_FLOAT32_ROWS
-    few = dout.size < _MANY_COPIES * dx.size
-    if place.in_memory and not (few and place is Place.MATRIX_PRODUCT):
-        return preference.COTANGENT_IN_MEMORY
-    fuses = few or preference.XLA_FOLDS_INTO_SUMS or dx.shape[-1] >= _WIDE_ROW
-    return preference.FUSES if fuses else preference.SLOW_SUM
+def _is_small(use: Use) -> bool:
+    is_along_rows = use.call.results[0].shape[-1] == 1
+    return use.call.nbytes < (_MIN_BYTES_FOR_SHORT_SUMS if is_along_rows else rules.MIN_BYTES)
+
+
+def _is_not_over_float32_rows(use: Use) -> bool:
+    [dout], [dx] = use.call.operands, use.call.results
+    return dout.dtype != jnp.float32 or dx.shape[-1] < dout.shape[-1] < _LONG_RUN
+
+
+def _has_few_copies(use: Use) -> bool:
+    return use.call.operands[0].size < _MANY_COPIES * use.call.results[0].size
+
+
+def _reads_from_memory(use: Use) -> bool:
+    [place] = use.neighbours.operands
+    return place.in_memory and not (place is Place.MATRIX_PRODUCT and _has_few_copies(use))
+
+
+def _fuses(use: Use) -> bool:
+    is_wide = use.call.results[0].shape[-1] >= _WIDE_ROW
+    return is_wide or _has_few_copies(use) or rules.XLA_FOLDS_INTO_SUMS
+
+
+_REDUCE_ON_CPU = (
+    rules.SMALL.where(
+        f"{rules.SMALL.condition}, or {_MIN_BYTES_FOR_SHORT_SUMS >> 10} KiB "
+        "for copies along the last axis",
+        _is_small,
+    ),
+    Rule(
+        "broadcast_cotangent",
+        Runs.AS_WRITTEN,
+        "its cotangent is a broadcast, which XLA never builds",
+        "The cotangent is a broadcast, as that of a plain sum is",
+        lambda use: use.neighbours.operands[0] is Place.BROADCAST,
+    ),
+    rules.NOT_FLOAT32_ROWS.where(
+        f"Not float32, or under {_LONG_RUN} copies along the last axis", _is_not_over_float32_rows
+    ),
+    rules.COTANGENT_IN_MEMORY.where(
+        f"The cotangent is in memory, and no matrix product with under {_MANY_COPIES} copies",
+        _reads_from_memory,
+    ),
+    rules.FUSES.where(
+        f"Under {_MANY_COPIES} copies, rows of {_WIDE_ROW} or more, or JAX before 0.12", _fuses
+    ),
+    rules.SLOW_SUM,
+)
 
 
 def _has_large_gradient(use: Use) -> bool:
@@ -116,7 +152,7 @@ def _has_large_gradient(use: Use) -> bool:
     return large and place is not Place.CONSTANT
 
 
-# ---- Rules
+# ---- Primitives
 
 
 def _expand_type(spec: Expansion, x: ShapedArray) -> ShapedArray:
@@ -135,7 +171,9 @@ def define_expansion(name: str, example: Callable[[Any], Any]) -> tuple[Primitiv
             _expand_xla,
             _expand_call,
             computes=False,
-            on_cpu=preference.where_free,
+            on_cpu=rules.WHERE_FREE,
+            guards=True,
+            broadcasts=Expansion.views,
             gains_backward=_has_large_gradient,
             example=example,
         ),
@@ -145,6 +183,7 @@ def define_expansion(name: str, example: Callable[[Any], Any]) -> tuple[Primitiv
             _reduce_xla,
             _reduce_call,
             computes=True,
-            on_cpu=_reduce_on_cpu,
+            on_cpu=_REDUCE_ON_CPU,
+            guards=True,
         ),
     )

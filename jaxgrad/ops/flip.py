@@ -10,12 +10,14 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from jaxgrad._base import arguments
-from jaxgrad._base.config import Choice, Implementation, resolve
+from jaxgrad._base.config import Implementation, Policy, resolve
 from jaxgrad._core.op import Op, Spec
-from jaxgrad._core.plain import NEEDS_BARRIER
-from jaxgrad._core.preference import where_free
-from jaxgrad._core.primitive import bind, define_linear
+from jaxgrad._core.rules import WHERE_FREE
+from jaxgrad._dispatch import faults
 from jaxgrad._native.call import Buffer, KernelCall, attributes
+from jaxgrad.ops.primitive import bind, define_linear
+
+__all__ = ["flip"]
 
 
 def flip(
@@ -44,19 +46,15 @@ def flip(
 
 
 @arguments.staged(arrays=1)
-def _flip(x: jax.Array, axes: tuple[int, ...] | None, choice: Choice) -> jax.Array:
+def _flip(x: jax.Array, axes: tuple[int, ...] | None, policy: Policy) -> jax.Array:
     named = range(x.ndim) if axes is None else arguments.distinct_axes(axes, x.ndim, "flip", "axis")
     moved = tuple(axis for axis in sorted(named) if x.shape[axis] != 1)
-    return bind(flip_p, Reversal(moved), choice, x) if moved else x
+    return bind(flip_p, Reversal(moved), policy, x) if moved else x
 
 
 @dataclass(frozen=True)
 class Reversal(Spec):
     axes: tuple[int, ...]
-
-    @property
-    def is_identity(self) -> bool:
-        return not self.axes
 
     def with_axis(self, axis: int) -> "Reversal":
         return Reversal(tuple(a + (a >= axis) for a in self.axes))
@@ -72,12 +70,12 @@ def _flip_xla(spec: Reversal, x: jax.Array) -> jax.Array:
     return lax.rev(x, spec.axes)
 
 
-def _flip_plain(spec: Reversal, x: jax.Array) -> jax.Array:
+def _flip_in_jax(spec: Reversal, x: jax.Array) -> jax.Array:
     """Nothing is known of its readers while it is traced, so it may be written back."""
     y = _flip_xla(spec, x)
     return (
         lax.platform_dependent(y, cpu=lax.optimization_barrier, default=lambda y: y)
-        if NEEDS_BARRIER
+        if faults.BARRIERS_HOLD and not faults.ARE_FIXED
         else y
     )
 
@@ -91,7 +89,7 @@ def _flip_call(spec: Reversal, x: Any) -> KernelCall:
     )
 
 
-# ---- Rules
+# ---- Primitives
 
 
 def _flip_type(spec: Reversal, x: ShapedArray) -> ShapedArray:
@@ -100,8 +98,15 @@ def _flip_type(spec: Reversal, x: ShapedArray) -> ShapedArray:
 
 # A flip is its own transpose. The second name tells the passes apart in profiles and in `explain`.
 _FLIP = Op(
-    "flip", _flip_type, _flip_xla, _flip_call, computes=False, on_cpu=where_free, plain=_flip_plain
+    "flip",
+    _flip_type,
+    _flip_xla,
+    _flip_call,
+    computes=False,
+    on_cpu=WHERE_FREE,
+    guards=True,
+    in_jax=_flip_in_jax,
 )
 flip_p, flip_grad_p = define_linear(
-    replace(_FLIP, example=lambda x: flip(x, (1, 3))), replace(_FLIP, name="flip_grad", patterns=[])
+    replace(_FLIP, example=lambda x: flip(x, (1, 3))), replace(_FLIP, name="flip_grad")
 )

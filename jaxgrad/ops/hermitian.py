@@ -12,12 +12,14 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from jaxgrad._base import arguments
-from jaxgrad._base.config import Choice, Implementation, resolve
+from jaxgrad._base.config import Implementation, Policy, resolve
 from jaxgrad._core import sharding
 from jaxgrad._core.op import Op, Spec, replaced
-from jaxgrad._core.preference import nearly_always
-from jaxgrad._core.primitive import bind, define_linear
+from jaxgrad._core.rules import NEARLY_ALWAYS
 from jaxgrad._native.call import Buffer, KernelCall, attributes
+from jaxgrad.ops.primitive import bind, define_linear
+
+__all__ = ["hermitian_complete"]
 
 _NAME = "hermitian_complete"
 
@@ -58,7 +60,7 @@ def hermitian_complete(
 
 @arguments.staged(arrays=1)
 def _hermitian_complete(
-    half: jax.Array, n: int, axes: tuple[int, ...], conjugate: bool, choice: Choice
+    half: jax.Array, n: int, axes: tuple[int, ...], conjugate: bool, policy: Policy
 ) -> jax.Array:
     if not axes:
         raise ValueError(f"{_NAME}: axes must name at least one axis, got ()")
@@ -71,7 +73,7 @@ def _hermitian_complete(
     if n == n // 2 + 1:
         return half
     spec = Symmetry(axes, n, conjugate and jnp.iscomplexobj(half))
-    return bind(hermitian_complete_p, spec, choice, half)
+    return bind(hermitian_complete_p, spec, policy, half)
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ def _fold_call(spec: Symmetry, dout: Any) -> KernelCall:
     return _call("fold_v1", spec.half, spec, dout)
 
 
-# ---- Rules
+# ---- Primitives
 
 
 def _mirror_type(spec: Symmetry, half: ShapedArray) -> ShapedArray:
@@ -152,7 +154,7 @@ hermitian_complete_p, hermitian_complete_grad_p = define_linear(
         _mirror_xla,
         _mirror_call,
         computes=False,
-        on_cpu=nearly_always,
+        on_cpu=NEARLY_ALWAYS,
         anchors=lambda spec: True,
         example=lambda x: hermitian_complete(x, 69, (2, 3)),
     ),
@@ -162,7 +164,7 @@ hermitian_complete_p, hermitian_complete_grad_p = define_linear(
         _fold_xla,
         _fold_call,
         computes=True,
-        on_cpu=nearly_always,
+        on_cpu=NEARLY_ALWAYS,
         anchors=lambda spec: True,
     ),
 )

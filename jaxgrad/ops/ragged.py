@@ -14,17 +14,17 @@ from jax import lax
 from jax.core import ShapedArray
 
 from jaxgrad._base import arguments
-from jaxgrad._base.config import Choice, resolve
-from jaxgrad._core import sharding
+from jaxgrad._base.config import Policy, resolve
+from jaxgrad._core import rules, sharding
 from jaxgrad._core.neighbours import Place
 from jaxgrad._core.op import Op, Spec, replaced
-from jaxgrad._core.preference import FUSES, Use, Verdict, nearly_always
-from jaxgrad._core.primitive import bind, define_linear
+from jaxgrad._core.rules import Rule, Runs, Use
 from jaxgrad._native.call import Buffer, KernelCall, accumulator, attributes, scratch_for_sums
+from jaxgrad.ops.primitive import bind, define_linear
 
 
 def ragged_repeat(
-    x: jax.Array, counts: jax.Array, axis: int, total: int, choice: Choice
+    x: jax.Array, counts: jax.Array, axis: int, total: int, policy: Policy
 ) -> jax.Array:
     """Repeats `x` along `axis` by one count or by one for each element, to a length of `total`."""
     segments = x.shape[axis]
@@ -43,7 +43,7 @@ def ragged_repeat(
         counts = lax.select(counts > 0, counts, jnp.zeros_like(counts))
     counts = jnp.broadcast_to(sharding.gathered(counts, [0]).astype(index), (segments,))
     counts = counts.reshape(replaced((1,) * x.ndim, axis, segments))
-    return bind(ragged_repeat_p, Segments(axis, total), choice, x, counts)
+    return bind(ragged_repeat_p, Segments(axis, total), policy, x, counts)
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def _call(name: str, spec: Segments, x: Any, counts: Any, length: int, sums: int
         (Buffer.like(x, replaced(x.shape, spec.axis, length)),),
         attributes(axis=spec.axis),
         offsets + subtotals + sums,
-        offset_bytes=offsets + subtotals,
+        cuda_bytes=offsets + subtotals,
     )
 
 
@@ -161,25 +161,49 @@ _COPY_COSTS, _SUM_COSTS = (48, 6), (16, 1.5)
 _COPY_INDEX_COST, _SUM_INDEX_COST = 24, 2
 
 
-def _on_cpu(costs: tuple[float, float], index_cost: float, use: Use) -> Verdict:
+def _has_few_elements(costs: tuple[float, float], index_cost: float, use: Use) -> bool:
     spec, (x, counts) = use.spec, use.call.operands
     slabs, row = math.prod(x.shape[: spec.axis]), math.prod(x.shape[spec.axis + 1 :])
     segments = counts.shape[-1]
     theirs = slabs * spec.rows * row
     if use.neighbours.operands[1] is not Place.CONSTANT:
         theirs += index_cost * (counts.size + spec.rows)
-    if theirs < slabs * (costs[0] + costs[1] * segments):
-        return Verdict(False, "XLA is quicker where there are few elements for each count")
-    return nearly_always(use)
+    return theirs < slabs * (costs[0] + costs[1] * segments)
 
 
-def _on_gpu(use: Use) -> Verdict:
-    if use.is_free:
-        return Verdict(True, "XLA takes many kernels for a repeat by counts")
-    return FUSES
+def _has_wide_rows(use: Use) -> bool:
+    return math.prod(use.call.operands[0].shape[use.spec.axis + 1 :]) >= rules.WIDE_GATHER
 
 
-# ---- Rules
+def _fuses(use: Use) -> bool:
+    places = use.neighbours.operands[0], *use.neighbours.results
+    return _has_wide_rows(use) and not any(place.in_memory for place in places)
+
+
+def _on_cpu(costs: tuple[float, float], index_cost: float) -> tuple[Rule, ...]:
+    few = Rule(
+        "few_elements",
+        Runs.AS_WRITTEN,
+        "XLA is quicker where there are few elements for each count",
+        "Few elements for each count, as with short rows or mostly zero counts",
+        functools.partial(_has_few_elements, costs, index_cost),
+    )
+    return few, *rules.NEARLY_ALWAYS
+
+
+_COPY_ON_CPU = (
+    rules.FUSES.where(f"Rows of {rules.WIDE_GATHER} or more, with neither end in memory", _fuses),
+    *_on_cpu(_COPY_COSTS, _COPY_INDEX_COST),
+)
+_ON_GPU = (
+    dataclasses.replace(
+        rules.IN_MEMORY, id="many_kernels", reason="XLA takes many kernels for a repeat by counts"
+    ),
+    rules.FUSES,
+)
+
+
+# ---- Primitives
 
 
 def _ragged_repeat_type(spec: Segments, x: ShapedArray, counts: ShapedArray) -> ShapedArray:
@@ -199,9 +223,7 @@ def _example(x: jax.Array) -> jax.Array:
     return ragged_repeat(x, jnp.arange(50) % 4, 2, 73, resolve(None))
 
 
-_op = functools.partial(
-    Op, on_gpu=_on_gpu, anchors=lambda spec: True, full_operands=2, sample=_even_counts
-)
+_op = functools.partial(Op, on_gpu=_ON_GPU, guards=True, full_operands=2, sample=_even_counts)
 ragged_repeat_p, ragged_repeat_grad_p = define_linear(
     _op(
         "ragged_repeat",
@@ -209,7 +231,8 @@ ragged_repeat_p, ragged_repeat_grad_p = define_linear(
         _ragged_repeat_xla,
         _ragged_repeat_call,
         computes=False,
-        on_cpu=functools.partial(_on_cpu, _COPY_COSTS, _COPY_INDEX_COST),
+        gains_backward=_has_wide_rows,
+        on_cpu=_COPY_ON_CPU,
         example=_example,
     ),
     _op(
@@ -218,6 +241,7 @@ ragged_repeat_p, ragged_repeat_grad_p = define_linear(
         _segment_sum_xla,
         _segment_sum_call,
         computes=True,
-        on_cpu=functools.partial(_on_cpu, _SUM_COSTS, _SUM_INDEX_COST),
+        anchors=lambda spec: True,
+        on_cpu=_on_cpu(_SUM_COSTS, _SUM_INDEX_COST),
     ),
 )

@@ -12,12 +12,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxgrad._base import arguments
-from jaxgrad._base.config import Choice, Implementation, resolve
+from jaxgrad._base.config import Implementation, Policy, resolve
 from jaxgrad._core import sharding
-from jaxgrad._core.decision import without_kernel
-from jaxgrad._core.primitive import bind
+from jaxgrad._dispatch.decision import refuse_kernel
 from jaxgrad.ops.expansion import Expansion, define_expansion
+from jaxgrad.ops.primitive import bind
 from jaxgrad.ops.ragged import ragged_repeat
+
+__all__ = ["repeat"]
 
 
 def repeat(
@@ -54,7 +56,7 @@ def repeat(
       Array([[1, 1, 2, 2],
              [1, 1, 2, 2]], dtype=int32)
     """
-    x, choice = arguments.array(a, "repeat", "a"), resolve(implementation)
+    x, policy = arguments.array(a, "repeat", "a"), resolve(implementation)
     axes = None if axis is None else arguments.integers(axis, "repeat", "axis")
     if axes is None and out_sharding is not None:
         x = sharding.flattened(jnp.asarray(x))
@@ -63,12 +65,12 @@ def repeat(
         total = arguments.integer(total, "repeat", "total_repeat_length", 0)
 
     if axes is not None and arguments.is_sequence(axis):
-        result = _repeat(x, _count_for_each(axes, repeats, total), axes, choice)
+        result = _repeat(x, _count_for_each(axes, repeats, total), axes, policy)
     elif total is None and (type(repeats) is int or not arguments.is_static(repeats)):
-        result = _repeat(x, arguments.integers(repeats, "repeat", "repeats", 0), axes, choice)
+        result = _repeat(x, arguments.integers(repeats, "repeat", "repeats", 0), axes, policy)
     else:
         result = _repeat_by_array(
-            x, arguments.array(repeats, "repeat", "repeats"), axes, total, choice
+            x, arguments.array(repeats, "repeat", "repeats"), axes, total, policy
         )
     return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
 
@@ -96,7 +98,7 @@ def _locate(
 
 
 def _repeat_by_array(
-    x: Any, repeats: Any, axes: tuple[int, ...] | None, total: int | None, choice: Choice
+    x: Any, repeats: Any, axes: tuple[int, ...] | None, total: int | None, policy: Policy
 ) -> jax.Array:
     shape, (axis,) = _locate(np.shape(x), axes)
     dtype = jnp.result_type(repeats)
@@ -117,39 +119,39 @@ def _repeat_by_array(
         if least < 0:
             raise ValueError(f"repeat: repeats must not be negative, got {least}")
         if least == most and total in (None, most * shape[axis]):
-            return _repeat(x, (most,), axes, choice)
+            return _repeat(x, (most,), axes, policy)
         if total is None:
             total = int(counts.sum(dtype=np.int64 if most * counts.size < 2**63 else object))
         if not isinstance(repeats, jax.Array):
             # Without x64, JAX would wrap a count that does not fit in 32 bits.
             repeats = np.minimum(counts.astype(np.uint64), jnp.iinfo(jnp.result_type(int)).max)
-    return _repeat_ragged(x, repeats, axes, total, choice)
+    return _repeat_ragged(x, repeats, axes, total, policy)
 
 
 @arguments.staged(arrays=1)
 def _repeat(
-    x: jax.Array, counts: tuple[int, ...], axes: tuple[int, ...] | None, choice: Choice
+    x: jax.Array, counts: tuple[int, ...], axes: tuple[int, ...] | None, policy: Policy
 ) -> jax.Array:
     shape, axes = _locate(x.shape, axes)
     x, count_on = x.reshape(shape), dict(zip(axes, counts, strict=True))
     every = [count_on.get(axis, 1) for axis in range(x.ndim)]
     arguments.check_size(Repetition(tuple(every)).expanded(shape), x.dtype, "repeat", "repeats")
     if not arguments.is_static(*counts):
-        without_kernel("repeat", "kernels need static shapes", choice)
+        refuse_kernel("repeat", "kernels need static shapes", policy)
         for axis, count in count_on.items():
             x = jnp.repeat(x, count, axis)
         return x
     for axis in (axis for axis in axes if count_on[axis] == 0):
         x, every[axis] = lax.slice_in_dim(sharding.gathered(x, [axis]), 0, 0, axis=axis), 1
-    return bind(repeat_p, Repetition(tuple(every)), choice, x) if max(every, default=1) > 1 else x
+    return bind(repeat_p, Repetition(tuple(every)), policy, x) if max(every, default=1) > 1 else x
 
 
 @arguments.staged(arrays=2)
 def _repeat_ragged(
-    x: jax.Array, counts: jax.Array, axes: tuple[int, ...] | None, total: int, choice: Choice
+    x: jax.Array, counts: jax.Array, axes: tuple[int, ...] | None, total: int, policy: Policy
 ) -> jax.Array:
     shape, (axis,) = _locate(x.shape, axes)
-    return ragged_repeat(x.reshape(shape), counts.ravel(), axis, total, choice)
+    return ragged_repeat(x.reshape(shape), counts.ravel(), axis, total, policy)
 
 
 class Repetition(Expansion):

@@ -10,11 +10,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxgrad._base import arguments
-from jaxgrad._base.config import Choice, Implementation, resolve
+from jaxgrad._base.config import Implementation, Policy, resolve
 from jaxgrad._core import sharding
-from jaxgrad._core.decision import without_kernel
-from jaxgrad._core.primitive import bind
+from jaxgrad._dispatch.decision import refuse_kernel
 from jaxgrad.ops.expansion import Expansion, define_expansion
+from jaxgrad.ops.primitive import bind
+
+__all__ = ["tile"]
 
 
 def tile(
@@ -49,17 +51,17 @@ def _whole(count: Any) -> Any:
 
 
 @arguments.staged(arrays=1)
-def _tile(x: jax.Array, reps: tuple[int, ...], choice: Choice) -> jax.Array:
+def _tile(x: jax.Array, reps: tuple[int, ...], policy: Policy) -> jax.Array:
     x = lax.expand_dims(x, range(len(reps) - x.ndim))
     spec = Tiling((1,) * (x.ndim - len(reps)) + reps)
     arguments.check_size(spec.expanded(x.shape), x.dtype, "tile", "reps")
     if not arguments.is_static(*reps):
-        without_kernel("tile", "kernels need static shapes", choice)
+        refuse_kernel("tile", "kernels need static shapes", policy)
         return jnp.tile(x, reps)
     sharded = sharding.partitions(jax.typeof(x))
     if 0 in reps or any(entry and spec.mixes(axis) for axis, entry in enumerate(sharded)):
         return jnp.tile(x, reps)  # An empty array, or jnp's own error.
-    return bind(tile_p, spec, choice, x) if any(count > 1 for count in reps) else x
+    return bind(tile_p, spec, policy, x) if any(count > 1 for count in reps) else x
 
 
 class Tiling(Expansion):

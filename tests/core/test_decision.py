@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxgrad
+from jaxgrad._core.op import OPS
 from jaxgrad._native.call import KernelCall
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="this is the CPU's rule")
@@ -147,3 +148,10 @@ def test_explain_tells_apart_equal_ops_with_different_neighbours():
     with jaxgrad.default_implementation("auto"):
         report = jaxgrad.explain(f, *[jax.ShapeDtypeStruct(LARGE, jnp.float32)] * 3)
     assert [row.implementation for row in report] == ["xla", "kernel"]
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=lambda op: op.name)
+def test_an_ops_rules_have_distinct_ids_and_end_with_one_that_always_applies(op):
+    for rules in filter(None, (op.on_cpu, op.on_gpu)):
+        assert len({rule.id for rule in rules}) == len(rules)
+        assert rules[-1].applies(None)

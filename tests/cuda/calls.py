@@ -100,6 +100,12 @@ def _segment_of_rows(counts, rows):
     return np.searchsorted(ends[:-1], np.arange(rows), side="right")
 
 
+def _by_counts(kernel, operands, results, oracle):
+    batch, segments = operands[1].shape
+    offsets = 8 * batch * (segments + 1)
+    return Call(kernel, operands, results, {"axis": [2]}, oracle, offsets + AMPLE_SCRATCH, offsets)
+
+
 def ragged_expand(counts, outer, rows, inner, dtype):
     """`counts` is (batch, segments)."""
 
@@ -109,7 +115,7 @@ def ragged_expand(counts, outer, rows, inner, dtype):
     batch, segments = counts.shape
     operands = [((batch, outer, segments, inner), dtype), counts]
     results = [((batch, outer, rows, inner), dtype)]
-    return Call("ragged_expand_v1", operands, results, {"axis": [2]}, oracle, AMPLE_SCRATCH)
+    return _by_counts("ragged_expand_v1", operands, results, oracle)
 
 
 def segment_sum(counts, outer, rows, inner, dtype):
@@ -123,7 +129,7 @@ def segment_sum(counts, outer, rows, inner, dtype):
 
     operands = [((batch, outer, rows, inner), dtype), counts]
     results = [((batch, outer, segments, inner), dtype)]
-    return Call("segment_sum_v1", operands, results, {"axis": [2]}, oracle, AMPLE_SCRATCH)
+    return _by_counts("segment_sum_v1", operands, results, oracle)
 
 
 def _rows_at(x, ids):

@@ -23,6 +23,10 @@ ROOT = Path(__file__).parents[2]
 STAGES = ("build", "self-check", "strategies", "shapes", "steps", "sanitizers")
 PASSED, FAILED, LATE = "passed", "FAILED", "out of time"
 
+# XLA's first run of a program only warms up. The second records its CUDA graph, and the third
+# updates that for other buffers.
+RUNS = 3
+
 # The most that a stage may take of the time that is left, if another follows.
 SHARES = {"strategies": 0.5, "shapes": 0.5, "steps": 0.7}
 # Of a log that the report quotes.
@@ -64,7 +68,8 @@ def plan(folder: Path, out: Path, match: str) -> dict[str, list[Step]]:
     building = {"JAXGRAD_CUDA": "ON", "CMAKE_BUILD_PARALLEL_LEVEL": str(os.cpu_count())}
 
     pytest = [python, "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider"]
-    on_device = [*pytest, "tests/cuda/test_strategies.py", "-k", "on_the_device"]
+    on_device = [*pytest, "-k", "on_the_device"]
+    on_device += ["tests/cuda/test_strategies.py", "tests/cuda/test_write_back.py"]
     op_tests = sorted(ROOT.glob("tests/ops/test_*.py"))
 
     def bench(name: str, *options: str) -> list[Step]:

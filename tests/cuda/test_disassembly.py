@@ -16,7 +16,7 @@ ARCHITECTURES = ["sm_80", "sm_90", "sm_120"]
 # Patterns of kernels' names, and the instructions that each must have in their 128-bit form.
 FULL_WIDTH = r"<(jaxgrad::B?Float16, 8|float, 4|double, 2)[,>]"
 VECTOR_PATHS = {
-    r"::(copy_vectors|multiply_vectors|sum_vectors|stream|take_rows<uint4|expand_ragged<uint4)": [
+    r"::(copy_vectors|multiply_vectors|sum_vectors|limit|take_rows<uint4|expand_ragged<uint4)": [
         "LDG",
         "STG",
     ],

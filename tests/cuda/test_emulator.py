@@ -60,3 +60,17 @@ def assert_rounds_as_numpy_does(dtype, device):
 @pytest.mark.parametrize("dtype", [calls.F16, calls.BF16], ids=str)
 def test_half_types_round_as_numpy_does(dtype):
     assert_rounds_as_numpy_does(dtype, emulator)
+
+
+@pytest.mark.parametrize("shift", [0, 1, -63, 63])
+def test_overlapping_bytes_are_refused(shift):
+    buffer = np.arange(256, dtype=np.float32)
+
+    def reverse(shift):
+        x, y = buffer[64:128], buffer[64 + shift : 128 + shift]
+        emulator.load().run("reverse_v1", [x], [y], {"axes": [0]})
+
+    with pytest.raises(ValueError, match="result 0 must not alias operand 0"):
+        reverse(shift)
+    reverse(64)
+    assert buffer[127:130].tolist() == [127, 127, 126]

@@ -3,6 +3,7 @@
 # ruff: noqa: E501 (the table reads best with one case to a line)
 
 import re
+from functools import partial
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from tests import emulator
 from tests.cuda import calls
 from tests.cuda.calls import BF16, C64, C128, F16, F32, F64, INEXACT, REAL, Axis
+from tests.cuda.gpu_check import RUNS
 
 WORDS = tuple(map(np.dtype, ("uint8", "uint16", "uint32", "uint64", "complex128")))
 NARROW = (F16, BF16, F32)
@@ -59,12 +61,10 @@ KINDS = [
     ("few counts", "offsets + ragged copy", WORDS, lambda t: calls.ragged_expand(FEW, 2, 190, 5, t)),
     ("many counts", "count totals + offsets + ragged copy", [F32], lambda t: calls.ragged_expand(MANY, 1, 9100, 1, t)),
     ("long ragged rows", "offsets + ragged copy", [F32], lambda t: calls.ragged_expand(FEW[:1, :4], 1, 15, 5001, t)),
-    ("counts without scratch", "serial ragged copy", [F32], lambda t: calls.ragged_expand(FEW, 2, 190, 5, t).with_scratch(0)),
     ("short segments", "offsets + segment sums", REAL, lambda t: calls.segment_sum(FEW, 2, 190, 6, t)),
     ("one segment holds most, odd rows", "offsets + chunk sums + segment sums", REAL, lambda t: calls.segment_sum(SKEWED, 2, 18000, 3, t)),
     ("one segment holds most, even rows", "offsets + chunk sums + segment sums", [F16, BF16], lambda t: calls.segment_sum(SKEWED, 1, 18000, 18, t)),
     ("one segment holds most, wide rows", "offsets + chunk sums + segment sums", REAL, lambda t: calls.segment_sum(SKEWED // 9, 1, 2000, 136, t)),
-    ("segments without scratch", "serial segment sums", REAL, lambda t: calls.segment_sum(FEW, 2, 190, 5, t).with_scratch(0)),
     ("sums by ids", ROUND + "segment search + segment sums", REAL, lambda t: calls.edge_sum(IDS[:, :200].copy(), 40, (1, 40), t)),
     ("sums by ids, one holds most", 2 * ROUND + "segment search + chunk sums + segment sums", REAL, lambda t: calls.edge_sum(CROWDED, 700, (1, 3), t)),
     ("weighted messages", ROUND + "segment search + chunk sums + segment sums", REAL, lambda t: calls.edge_sum(IDS % 2, 40, (2, 64), t, 30, True)),
@@ -119,7 +119,7 @@ KINDS = [
 # fmt: on
 
 # Elements of 16 bytes need tiles only past 2^31 of them, as in test_large_arrays.py.
-UNREACHED = "copy_tiles<.*uint4>|multiply_tiles<.*Complex<double>|::stream|::planted"
+UNREACHED = "copy_tiles<.*uint4>|multiply_tiles<.*Complex<double>|::limit|::planted"
 
 
 @pytest.mark.parametrize("order", ["DESCENDING", "SHUFFLED"])
@@ -137,13 +137,16 @@ def test_each_kind_of_shape(strategy, dtypes, make, order):
 def test_each_kind_of_shape_on_the_device(x64, dtypes, make):
     """The same calls through XLA. On a GPU, this runs every kernel on the hardware."""
     for call in map(make, dtypes):
-        rng = np.random.default_rng(0)
-        operands = [calls.filled(spec, rng) for spec in call.operands]
         scratch = [] if call.scratch is None else [((call.scratch,), np.uint8)]
         types = [jax.ShapeDtypeStruct(*spec) for spec in call.results + scratch]
         attributes = {name: np.array(value, np.int64) for name, value in call.attributes.items()}
-        results = jax.ffi.ffi_call(f"jaxgrad_{call.kernel}", types)(*operands, **attributes)
-        calls.compare(call, operands, jax.device_get(results[: len(call.results)]))
+        program = jax.jit(partial(jax.ffi.ffi_call(f"jaxgrad_{call.kernel}", types), **attributes))
+        kept = []  # So that each run's buffers lie elsewhere.
+        for rng in map(np.random.default_rng, range(RUNS)):
+            operands = [calls.filled(spec, rng) for spec in call.operands]
+            placed = jax.device_put(operands)
+            kept += [placed, results := program(*placed)]
+            calls.compare(call, operands, jax.device_get(results[: len(call.results)]))
 
 
 def test_the_kinds_reach_every_kernel():
@@ -164,11 +167,17 @@ def test_the_kinds_reach_every_kernel():
     "make",
     [
         lambda n: calls.pool(n, [Axis(3, 2)], 1, F32),
-        lambda n: calls.ragged_expand(np.tile([[1, 2]], (n, 1)), 1, 3, 1, F32).with_scratch(24 * n),
+        lambda n: calls.ragged_expand(np.tile([[1, 2]], (n, 1)), 1, 3, 1, F32).with_scratch(0),
     ],
 )
 def test_more_batches_than_a_grid_has_rows(make):
     calls.check(make(65537))
+
+
+@pytest.mark.parametrize("make", [calls.ragged_expand, calls.segment_sum])
+def test_a_call_with_no_room_for_its_offsets_is_refused(make):
+    with pytest.raises(Exception, match="the scratch must hold an int64 for each count"):
+        calls.check(make(FEW, 2, 190, 5, F32).with_scratch(-8))
 
 
 def test_the_order_of_threads_never_changes_a_sum():

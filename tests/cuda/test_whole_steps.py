@@ -9,7 +9,7 @@ from jax import lax
 
 import jaxgrad
 from bench import native, steps
-from jaxgrad._optimize import program
+from jaxgrad._rewrite import program
 from tests.cuda import h100
 from tests.support.harness import custom_calls
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgrad
+from tests.optimize.checks import assert_equivalent
 from tests.support import processes
 from tests.support.catalogue import assert_close
 from tests.support.harness import custom_calls, noise
@@ -45,7 +46,28 @@ def take_part(address, index, path):
         assert sorted(set(custom_calls(program))) == KERNELS
         assert "all-gather" not in program.as_text()
         np.save(path, program(WEIGHTS, batch))
+    check_the_default()
     jax.distributed.shutdown()
+
+
+def check_the_default():
+    """Plain JAX under `enable()`, with automatic partitioning."""
+
+    def loss(x):
+        return jnp.sin(
+            jax.lax.reduce_window(x, 0.0, jax.lax.add, (1, 1, 3, 3), (1,) * 4, "SAME")
+        ).sum()
+
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+    batch = jax.make_array_from_callback(
+        BATCH.shape, jax.NamedSharding(mesh, jax.P("d")), BATCH.__getitem__
+    )
+    want = jax.jit(jax.grad(loss))(batch)
+    with jaxgrad.enable():
+        program = jax.jit(jax.grad(loss)).lower(batch).compile()
+    assert sorted(custom_calls(program)) == ["pool", "pool_grad"]
+    assert "all-gather" not in program.as_text()
+    assert_equivalent(*(np.asarray(x.addressable_data(0)) for x in (program(batch), want)))
 
 
 def test_two_processes_take_the_step_that_one_does(tmp_path):

@@ -113,8 +113,8 @@ def test_under_shard_map_each_shard_runs_the_kernel(case):
 
 
 @each_case
-def test_automatic_partitioning_splits_a_kernel_and_defaults_to_xla(case):
-    check_case(case, mesh_of(AUTO), implementations=("kernel", "auto"))
+def test_automatic_partitioning_splits_a_kernel(case):
+    check_case(case, mesh_of(AUTO))
 
 
 @pytest.mark.parametrize("name", FACTORS)
@@ -126,9 +126,9 @@ def test_a_replicated_factors_gradient_gets_one_all_reduce(name, mode):
     assert collectives(program) == {"all-reduce": 1}
 
 
-@pytest.mark.parametrize("mode", ["explicit", "shard_map"])
+@pytest.mark.parametrize("mode", ["explicit", "shard_map", "automatic"])
 def test_the_default_takes_kernels_on_shards(mode):
-    case, mesh = CASES["avg_pool3d"], mesh_of(EXPLICIT)
+    case, mesh = CASES["avg_pool3d"], mesh_of(AUTO if mode == "automatic" else EXPLICIT)
     f = on_shards(case, mesh)(case.ours) if mode == "shard_map" else case.ours
     program = compiled("auto", with_vjp(f), *put_by_batch(mesh, with_cotangent(case)))
     assert (custom_calls(program), collectives(program)) == (["pool", "pool_grad"], {})

@@ -81,8 +81,9 @@ struct Planned {
           const std::vector<py::array>& results, const AttributeMap& attributes) {
     const Arrays in(operands), out(results);
     const Kernel& kernel = kernel_named(name);
-    const std::vector<Ints> values = attributes_for(kernel, attributes);
-    const Call call{in, out, values};
+    const Attributes values = attributes_for(kernel, attributes);
+    const Call call{in, out, values.integers, values.reals};
+    require_apart(in, out);
     plan = kernel.plan(call).value();
     buffers = buffers_of(plan, call);
   }

@@ -15,10 +15,11 @@ import numpy as np
 import pytest
 
 import jaxgrad
+from jaxgrad._base import choices_v1
 from jaxgrad._base.choices import Choices, Entry, Group
-from jaxgrad._core import decision, measured
 from jaxgrad._core.neighbours import Neighbours, Place
 from jaxgrad._core.op import OPS
+from jaxgrad._dispatch import decision, measured
 from jaxgrad._native import backends, devices
 from jaxgrad.ops.flip import Reversal, flip_p
 from tests.support.harness import custom_calls, noise
@@ -27,7 +28,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these ar
 
 STORED = Path(__file__).with_name("choices_v1.json")
 X = jnp.asarray(noise((8, 8)))
-SMALL_FLIPS = Group("flip", "float32", True, "it is too small to gain from a kernel")
+SMALL_FLIPS = Group("flip", "float32", True, "small")
 HERE = Choices((Entry(devices.name_of("cpu"), SMALL_FLIPS, 0, math.inf, True, 1.5),))
 
 
@@ -37,10 +38,34 @@ def kernels(choices):
 
 def test_the_first_format_opens_whole(tmp_path):
     choices = Choices.load(STORED)
-    group = Group("flip", "float32", True, "XLA's plan is already close to the memory limit")
+    group = Group("flip", "float32", True, "at_the_limit")
     assert choices.entries == (Entry("NVIDIA H100 80GB HBM3", group, 2**20, math.inf, True, 1.25),)
     choices.save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(STORED.read_text())
+    assert json.loads((tmp_path / "again.json").read_text())["format"] == 2
+    assert Choices.load(tmp_path / "again.json") == choices
+
+
+def test_each_reason_of_the_first_format_leads_to_the_rules_that_gave_it(tmp_path):
+    document = json.loads(STORED.read_text())
+    rules = {(op.name, r.reason, r.id) for op in OPS.values() for r in (*op.on_cpu, *op.on_gpu)}
+    old = {rule for rule in rules if rule[1] in choices_v1._IDS}
+    assert {reason for _, reason, _ in old} == set(choices_v1._IDS)
+    for op, reason in {rule[:2] for rule in old}:
+        document["choices"][0].update(op=op, default=reason)
+        (tmp_path / "old.json").write_text(json.dumps(document))
+        ids = {entry.group.rule for entry in Choices.load(tmp_path / "old.json").entries}
+        assert ids == {rule[2] for rule in old if rule[:2] == (op, reason)}
+
+
+def test_a_choice_of_the_first_format_still_takes_effect(tmp_path):
+    document = json.loads(STORED.read_text()) | {"versions": HERE.versions}
+    document["choices"][0].update(
+        device=devices.name_of("cpu"),
+        default="it is too small to gain from a kernel",
+        least_bytes=0,
+    )
+    (path := tmp_path / "old.json").write_text(json.dumps(document))
+    assert (kernels(path), kernels(None)) == (["reverse"], [])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -68,7 +93,7 @@ def test_a_tuned_function_is_a_decorator_pickles_and_transforms():
     [
         (lambda d: d.update(versions="jaxgrad 0.0.1"), "with another version: jaxgrad 0.0.1"),
         (lambda d: d["choices"][0].update(device="Z80"), "on another machine: Z80"),
-        (lambda d: d.update(format=2, choices=None), "a later jaxgrad, whose files have format 2"),
+        (lambda d: d.update(format=3, choices=None), "a later jaxgrad, whose files have format 3"),
     ],
 )
 def test_a_file_from_elsewhere_is_named_and_changes_nothing(change, words, tmp_path):

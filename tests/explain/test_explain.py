@@ -8,7 +8,8 @@ import pytest
 from jax import lax
 
 import jaxgrad
-from jaxgrad._core import decision
+from jaxgrad._core.rules import Runs
+from jaxgrad._dispatch import decision
 from jaxgrad._explain import timing
 from jaxgrad._native import backends
 from tests.support.catalogue import compiled, each_case, gradient
@@ -27,7 +28,7 @@ def test_the_rows_are_the_calls_of_the_compiled_program(case, implementation):
     step = gradient(case.ours)
     with jaxgrad.default_implementation(implementation):
         report = jaxgrad.explain(step, *case.args)
-    text = compiled(implementation, step, *case.args).as_text()
+    text = compiled(implementation, jaxgrad.jit(step), *case.args).as_text()
     called = re.findall(r"jaxgrad_(\w+)_kernel[.\d]* = .* custom-call\(", text)
     assert sorted(row.op for row in report if row.implementation == "kernel") == sorted(called)
     assert len(report) >= 2
@@ -35,7 +36,11 @@ def test_the_rows_are_the_calls_of_the_compiled_program(case, implementation):
 
 
 def test_it_follows_the_rule_that_lowering_uses(monkeypatch):
-    monkeypatch.setattr(decision, "decide", lambda *_: decision.Route("it is Tuesday"))
+    monkeypatch.setattr(
+        decision,
+        "decide",
+        lambda *given: decision.Route(given[4], Runs.AS_WRITTEN, "it is Tuesday"),
+    )
     (row,) = jaxgrad.explain(lambda x: jaxgrad.avg_pool1d(x, 2), X)
     assert (row.implementation, row.reason) == ("xla", "it is Tuesday")
 
@@ -120,7 +125,7 @@ def test_a_products_tangent_is_two_products():
 @pytest.mark.parametrize(
     ("kind", "mapped", "expected"),
     [
-        ("Auto", False, ("xla", (2048, 48))),
+        ("Auto", False, ("kernel", (2048, 48))),
         ("Explicit", False, ("kernel", (512, 48))),
         ("Auto", True, ("kernel", (512, 48))),
     ],
@@ -177,3 +182,9 @@ def test_bad_arguments_are_named():
         jaxgrad.explain(X)
     with pytest.raises(TypeError, match="explain: measure must be True or False"):
         jaxgrad.explain(jaxgrad.flip, X, measure="yes")
+
+
+def test_a_max_pools_dtype_is_not_that_of_its_indices():
+    x = jnp.ones((1, 1, 2**17), jnp.bfloat16)
+    rows = jaxgrad.explain(jax.grad(lambda x: jaxgrad.max_pool1d(x, 2).sum()), x).rows
+    assert {row.dtype for row in rows} == {x.dtype}

@@ -47,7 +47,7 @@ def test_the_rows_are_those_of_jaxgrad_jit_whatever_the_function_has(wrap):
     calls = custom_calls(jaxgrad.jit(STEP).lower(*ARGS).compile())
     assert len(calls) == 10 == sum(row.implementation == "kernel" for row in report.rows)
     assert all(row.rewritten and "test_report.py" in row.source for row in report.rows)
-    assert len(report) == (10 if wrap in (jaxgrad.jit, jaxgrad.optimize) else 0)
+    assert tuple(report) == report.rows
     assert "rewrites 10 ops: 10 to kernels" in flat(report)
 
 
@@ -178,7 +178,8 @@ def test_measuring_compares_the_programs_of_jax_jit_and_of_jaxgrad_jit(measured)
 def test_it_ends_with_whether_jaxgrad_helps(measured, seconds, beyond, words):
     report = pickle.loads(pickle.dumps(measured))
     seconds = dict(zip(measured.step.seconds, seconds, strict=True))
-    report.step = dataclasses.replace(measured.step, seconds=seconds, beyond_noise=beyond)
+    step = dataclasses.replace(measured.step, seconds=seconds, beyond_noise=beyond)
+    report = dataclasses.replace(report, step=step)
     assert words in " ".join(str(report).split("\n\n")[-1].split())
 
 

@@ -51,3 +51,20 @@ def test_it_measures_the_steps_of_an_unedited_script(tmp_path):
 def test_a_script_with_no_jit_is_told_so(tmp_path):
     done = run(tmp_path, "import jax.numpy as jnp; jnp.flip(jnp.ones(3))", "--explain")
     assert "jitted no function" in done.stderr and done.returncode == 0
+
+
+def test_a_function_of_a_ref_is_explained_and_the_ref_left_alone(tmp_path):
+    script = """
+import jax, jax.numpy as jnp
+
+def add(total, x):
+    total[...] += jax.lax.reduce_window(x, 0.0, jax.lax.add, (3,), (1,), "SAME")
+
+total, other = (jax.new_ref(jnp.zeros(4096)) for _ in range(2))
+jax.jit(add)(total, jnp.ones(4096))
+jax.jit(lambda x: add(other, x))(jnp.ones(4096))
+print(total[5], other[5])
+"""
+    done = run(tmp_path, script, "--explain")
+    assert (done.returncode, done.stdout) == (0, "3.0 3.0\n"), done.stderr
+    assert "could not explain" not in done.stderr and "avg_pool" in done.stderr

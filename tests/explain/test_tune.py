@@ -11,7 +11,8 @@ import pytest
 
 import jaxgrad
 import jaxgrad.__main__
-from jaxgrad._explain import steps, thresholds, timing
+from jaxgrad._explain import steps, timing
+from jaxgrad._tune import thresholds
 from tests.support.harness import custom_calls, noise
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are the CPU's rules")

@@ -39,10 +39,10 @@ def test_half_types_round_as_numpy_does(dtype):
 
 
 @pytest.mark.parametrize("skew", [0, 3])
-def test_the_stream_touches_every_byte(skew):
+def test_the_limit_touches_every_byte(skew):
     sizes = [100_001, 7], [33_333, 250_000]
     operands = [calls.allocate((n,), np.uint8, skew) for n in sizes[0]]
-    call = calls.Call("stream_v1", operands, [((n,), np.dtype("u1")) for n in sizes[1]], {}, None)
+    call = calls.Call("limit_v1", operands, [((n,), np.dtype("u1")) for n in sizes[1]], {}, None)
     _, report = calls.run(call, operands, skew=skew, device=machine_code, sampled_blocks=10**6)
     [counts] = (launch.counts for launch in report["launches"])
     assert counts.used_bytes == sum(map(sum, sizes))

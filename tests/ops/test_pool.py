@@ -253,6 +253,7 @@ def test_four_window_axes_go_through_xla():
         (((2, 2),), {}, ValueError, "kernel_size must be one integer or 3"),
         ((2.0,), {}, TypeError, "kernel_size must be an integer"),
         ((3,), {}, ValueError, "kernel_size 3 does not fit an axis of 2"),
+        ((4, 2), {"ceil_mode": True}, ValueError, "kernel_size 4 does not fit an axis of 2"),
         ((10**9,), {}, ValueError, "kernel_size 1000000000 does not fit"),
         ((2, 0), {}, ValueError, "stride must be at least 1"),
         ((2, 1, 2), {}, ValueError, "padding must be at most half"),

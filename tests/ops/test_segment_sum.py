@@ -9,10 +9,10 @@ import pytest
 
 import jaxgrad
 from jaxgrad._base.config import resolve
-from jaxgrad._core.primitive import bind
 from jaxgrad.ops.edges.primitives import messages_p
 from jaxgrad.ops.edges.spec import Edges, Outside
-from tests.support import oracle
+from jaxgrad.ops.primitive import bind
+from tests.support import oracle, processes
 from tests.support.harness import (
     INEXACT,
     REAL,
@@ -230,3 +230,24 @@ def test_bad_arguments(args, options, error, message):
 def test_traced_ids_need_num_segments():
     with pytest.raises(jax.errors.ConcretizationTypeError, match="num_segments must be given"):
         jax.jit(jaxgrad.segment_sum)(DATA, IDS)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU sorts all ids")
+def test_narrow_rows_take_no_scratch_for_each_id():
+    ids = np.arange(10**6, dtype=np.int32) % 100
+    f = jax.jit(lambda x, ids: jaxgrad.segment_sum(x, ids, 100, implementation="kernel"))
+    program = f.lower(x := np.ones(ids.shape, np.float32), ids).compile()
+    assert program.memory_analysis().temp_size_in_bytes < ids.size
+    np.testing.assert_array_equal(program(x, ids), 10**4)
+
+
+def test_each_of_many_devices_has_room_for_its_table():
+    code = """
+    import jax, numpy as np, jaxgrad
+    jax.config.update("jax_num_cpu_devices", 32)
+    mesh = jax.make_mesh((32,), ("d",), (jax.sharding.AxisType.Auto,))
+    arrays = np.ones((32, 200), "f4"), np.tile(np.arange(200, dtype="i4") % 5, (32, 1))
+    f = jax.vmap(lambda x, ids: jaxgrad.segment_sum(x, ids, 5, implementation="kernel"))
+    print(np.unique(jax.jit(f)(*jax.device_put(arrays, jax.NamedSharding(mesh, jax.P("d"))))))
+    """
+    assert processes.run(code) == "[40.]\n"

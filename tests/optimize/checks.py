@@ -47,7 +47,7 @@ def assert_equivalent(got, want):
 
 
 def rewritten(f, *args, implementation="kernel"):
-    """Our ops in `optimize(f)`, once its results are checked. "kernel" takes every offer."""
+    """Our ops in `optimize(f)`, once its results are checked. "kernel" takes every candidate."""
     want = jax.jit(f)(*args)
     with jaxgrad.default_implementation(implementation):
         optimized = jaxgrad.optimize(f)

@@ -1,6 +1,10 @@
 """`enable`, `disable` and `python -m jaxgrad run`."""
 
+import contextlib
+import functools
+import itertools
 import sys
+import threading
 
 import jax
 import pytest
@@ -8,7 +12,6 @@ import pytest
 import jaxgrad
 from jaxgrad._base import internals
 from tests.optimize.checks import assert_equivalent, sum_pool
-from tests.support import processes
 from tests.support.harness import custom_calls, noise
 
 X = noise((64, 48))
@@ -44,6 +47,57 @@ def test_it_nests_and_works_without_a_block():
     assert calls(jax.jit(smooth)) == []
 
 
+def is_on():
+    return "jaxgrad_" in jax.jit(lambda x: smooth(x)).lower(X).as_text()
+
+
+def test_blocks_may_overlap_in_two_threads():
+    entered, left, inside = threading.Event(), threading.Event(), []
+
+    def second():
+        with jaxgrad.enable():
+            entered.set(), left.wait(), inside.append(is_on())
+
+    thread = threading.Thread(target=second)
+    with jaxgrad.enable():
+        thread.start(), entered.wait()
+    left.set(), thread.join()
+    assert (inside, is_on()) == ([True], False)
+
+
+def test_a_bare_call_ends_with_the_block_around_it():
+    with jaxgrad.disable():
+        jaxgrad.enable()
+        assert is_on()
+    assert not is_on()
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_hooks_may_end_in_any_order(order, monkeypatch):
+    """Ours for the rewrite, ours for `run --explain`, and another library's around them."""
+    module, seen = sys.modules["jax._src.interpreters.pxla"], []
+    monkeypatch.setattr(module, "lower_sharding_computation", module.lower_sharding_computation)
+    blocks = [contextlib.ExitStack() for _ in order]
+
+    def watch(program, platforms):
+        seen.append("ours")
+        return program
+
+    blocks[0].enter_context(jaxgrad.enable())
+    internals.before_lowering.add(watch, first=True)
+    blocks[1].callback(internals.before_lowering.remove, watch)
+    inner = module.lower_sharding_computation
+    module.lower_sharding_computation = functools.wraps(inner)(
+        lambda *args, **kwargs: seen.append("theirs") or inner(*args, **kwargs)
+    )
+    blocks[2].callback(setattr, module, "lower_sharding_computation", inner)
+    for count, ended in enumerate(order, 1):
+        blocks[ended].close()
+        seen.clear()
+        left = order[count:]
+        assert (is_on(), "ours" in seen, "theirs" in seen) == (0 in left, 1 in left, 2 in left)
+
+
 def test_an_export_stays_portable():
     with jaxgrad.enable():
         exported = jax.export.export(jax.jit(smooth))(X)
@@ -61,30 +115,3 @@ def test_an_unknown_jax_warns_once_and_changes_nothing(monkeypatch):
             with jaxgrad.enable():
                 assert calls(jax.jit(smooth)) == []
     assert len(caught) == 1
-
-
-SCRIPT = """
-import sys
-from jax import jit, lax, numpy as jnp
-import beside
-
-pool = jit(lambda x: lax.reduce_window(x, 0.0, lax.add, (3,), (1,), "VALID"))
-print(__name__, sys.argv[1:], "jaxgrad_pool" in pool.lower(jnp.ones(4096)).as_text())
-sys.exit(int(sys.argv[1]))
-"""
-
-
-def test_an_unedited_script_gets_its_arguments_its_folder_and_its_exit_status(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    (tmp_path / "beside.py").touch()
-    process = processes.start("-m", "jaxgrad", "run", tmp_path / "train.py", 3, "-m", "--", "-h")
-    output, errors = process.communicate(timeout=processes.TIMEOUT_S)
-    assert (output, process.returncode) == ("__main__ ['3', '-m', '--', '-h'] True\n", 3), errors
-
-
-def test_a_missing_script_is_named(capsys):
-    import jaxgrad.__main__
-
-    with pytest.raises(SystemExit):
-        jaxgrad.__main__.main(["run", "missing.py"])
-    assert "there is no script 'missing.py'" in capsys.readouterr().err

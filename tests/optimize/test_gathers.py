@@ -162,6 +162,33 @@ def test_a_users_own_matrix_is_left_alone():
     assert rewritten(lambda x: x @ jnp.eye(6, 9), noise((4, 6))) == []
 
 
+def cosines(size, count):
+    return jnp.cos(jnp.outer(jnp.arange(size), jnp.arange(count)) / size)
+
+
+NAMED_LIKE_A_RESIZE = {
+    "complex": lambda x: (x + 0j) @ (1j * jnp.eye(48, 64)),
+    "dense": lambda x: x @ cosines(48, 64),
+    "small and dense": lambda x: x[:, :8] @ cosines(8, 8),
+    "infinite": lambda x: x @ jnp.diag(jnp.full(48, jnp.inf)),
+    "wrapped": lambda x: x[:, jnp.arange(96) % 48],
+    "one row many times": lambda x: x[:, jnp.zeros(48, int)],
+}
+
+
+@pytest.mark.parametrize("name", NAMED_LIKE_A_RESIZE)
+def test_a_name_does_not_make_a_resize(name):
+    f = jax.named_scope("fourier_resize")(NAMED_LIKE_A_RESIZE[name])
+    assert "resize" not in rewritten(f, noise((4, 48)))
+
+
+def test_a_complex_constant_is_not_taken_for_the_weights():
+    def f(z):
+        return z * jax.image.resize(jnp.full((2, 2), 1j), (4, 4), "linear")
+
+    np.testing.assert_allclose(jaxgrad.jit(f)(1.0), 1j)
+
+
 # ---- Means over a reshape
 
 
@@ -172,12 +199,14 @@ def test_a_users_own_matrix_is_left_alone():
         ((2, 4, 2, 3, 2, 8), (2, 4), ["avg_pool", "avg_pool_grad"]),
         ((2, 8, 6, 2, 4), 4, ["avg_pool", "avg_pool_grad"]),
         ((2, 8, 6, 2, 4), (1, 2, 4), []),
+        ((2, 8, 3, 16), 3, []),
     ],
-    ids=["channels last", "the last axis", "a group norm"],
+    ids=["channels last", "the last axis", "a group norm", "long runs"],
 )
 def test_a_mean_over_a_reshape(split, axes, wanted):
     f = both_passes(lambda x: x.reshape(split).mean(axes))
-    assert rewritten(f, noise((2, 8, 6, 8)), implementation="auto") == wanted
+    x = noise((2, 8, 48) if split[-1] == 16 else (2, 8, 6, 8))
+    assert rewritten(f, x, implementation="auto") == wanted
 
 
 @on_cpu

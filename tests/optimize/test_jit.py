@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 
 import jaxgrad
-from jaxgrad._core.op import OPS
-from jaxgrad._optimize import program
-from jaxgrad._optimize.patterns.registry import Pattern
+from jaxgrad._rewrite import find
+from jaxgrad._rewrite.pattern import PATTERNS, Example, Pattern
 from tests.optimize.checks import assert_equivalent, ours, sum_pool
 from tests.support.harness import custom_calls, noise
 
@@ -152,27 +151,21 @@ def test_effects_and_references(jit):
     assert_equivalent(total[...], 2 * smooth(X))
 
 
-def test_a_rewritten_program_is_left_as_it_is():
+def test_a_rewritten_program_gets_the_same_ops_again():
     step = jaxgrad.jit(jax.value_and_grad(lambda x: (smooth(x) ** 2).sum()))
-    jaxpr = step.trace(X).jaxpr.jaxpr
     assert ours(step, X) == ours(jaxgrad.jit(step), X) == ["avg_pool", "avg_pool_grad"]
-    assert program.rewrite(jaxpr) is jaxpr
 
 
 def test_a_failing_pattern_warns_once_and_spares_only_its_op(monkeypatch):
-    def broken(graph, eqn):
-        if eqn.primitive.name == "sin":
-            raise KeyError("planted")
+    def broken(match):
+        raise KeyError("planted")
 
-    monkeypatch.setattr(program, "_reported", set())
-    patterns = OPS[jaxgrad.primitives.flip_p].patterns
-    patterns.append(Pattern(-1, broken))
-    try:
-        with pytest.warns(RuntimeWarning, match="pattern broken failed with KeyError") as caught:
-            f = jaxgrad.jit(lambda x: jnp.sin(smooth(jnp.sin(x))))
-            assert_equivalent(f(X), jnp.sin(smooth(jnp.sin(X))))
-    finally:
-        patterns.pop()
+    sines = Pattern(broken, lambda _, x: jnp.sin(x), None, [Example(None, [(2,)])], {"sin": None})
+    monkeypatch.setattr(find, "_reported", set())
+    monkeypatch.setattr(find, "PATTERNS", [*PATTERNS, sines])
+    with pytest.warns(RuntimeWarning, match="pattern broken failed with KeyError") as caught:
+        f = jaxgrad.jit(lambda x: jnp.sin(smooth(jnp.sin(x))))
+        assert_equivalent(f(X), jnp.sin(smooth(jnp.sin(X))))
     assert len(caught) == 1
     assert ours(f, X) == ["avg_pool"]
 
@@ -180,3 +173,43 @@ def test_a_failing_pattern_warns_once_and_spares_only_its_op(monkeypatch):
 def test_a_bad_function_is_named():
     with pytest.raises(TypeError, match="jit: fun must be a function"):
         jaxgrad.jit(X)
+
+
+@both
+def test_a_step_may_update_and_return_its_nnx_arguments(jit):
+    nnx = pytest.importorskip("flax.nnx")
+
+    def step(norm, *, x):
+        return norm(x), norm
+
+    _, norm = jit(step)(nnx.BatchNorm(3, rngs=nnx.Rngs(0)), x=jnp.ones((4, 3)))
+    np.testing.assert_allclose(norm.mean[...], 0.01, rtol=1e-4)
+
+
+@pytest.mark.parametrize("jit", [jax.jit, jaxgrad.jit, jaxgrad.optimize])
+def test_no_tracer_leaks(jit):
+    with jax.checking_leaks():
+        assert_equivalent(jit(lambda x: {"y": smooth(x), "x": x})(X), {"y": smooth(X), "x": X})
+
+
+@pytest.mark.parametrize("conv", [jax.lax.conv_general_dilated, jaxgrad.conv_general_dilated])
+@pytest.mark.parametrize("taps", [1, 2])
+def test_x64_may_be_on_for_a_part_of_the_function(conv, taps):
+    def f(conv, x):
+        with jax.enable_x64(True):
+            x = x.astype("float64").reshape(4, 4, 4, 48) + 2.0**-40
+            return (conv(x, jnp.ones((4, 4, 1, taps)), (1, 1), "VALID") % 1 * 2.0**40).astype("f4")
+
+    got = jaxgrad.jit(f, static_argnums=0)(conv, X.round())
+    np.testing.assert_array_equal(got, np.full(got.shape, 4 * taps))
+
+
+@pytest.mark.parametrize("precision", ["TF32_TF32_F32", "BF16_BF16_F32_X3", "F16_F16_F16", "high"])
+def test_a_convolution_that_becomes_a_product_takes_any_default_precision(precision):
+    def step(x, w):
+        return jax.value_and_grad(lambda *a: jax.lax.conv(*a, (1, 1), "SAME").std(), (0, 1))(x, w)
+
+    args = noise((2, 16, 8, 8)), noise((32, 16, 1, 1))
+    with jax.default_matmul_precision(precision):
+        assert "conv" in ours(jaxgrad.jit(step), *args)
+        assert_equivalent(jaxgrad.jit(step)(*args), jax.jit(step)(*args))

@@ -1,63 +1,130 @@
-"""Under `enable()`, XLA's large buffers stay mapped between steps, within a bound."""
+"""Under `enable()`, XLA's large buffers stay mapped between steps, and the peak stays as it was.
 
-import itertools
+Each test has a process of its own, since what the process did before decides what may be kept.
+"""
+
+import json
 import platform
-import resource
+import textwrap
 
-import jax
-import jax.numpy as jnp
 import pytest
 
+from tests.support import processes
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it needs glibc")
+
+PRELUDE = """
+import json, os, re, resource, sys, time
+import jax, jax.numpy as jnp, numpy as np
 import jaxgrad
 from jaxgrad import _cpu
 
-pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or platform.libc_ver()[0] != "glibc",
-    reason="memory is kept on a CPU, with glibc",
-)
-
-MIB = 2**20
-
-
 def run(mebibytes):
-    """Makes an array of that size, and frees it."""
-    x = jnp.full(mebibytes * MIB // 4, 3.0)
+    "Makes an array of that size, and frees it."
+    x = jnp.full(mebibytes << 18, 3.0)
     assert x[-1] == 3
     x.delete()
 
+def reported(name, file="status"):
+    return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/" + file).read())[1]) << 10
 
-def faults(step):
-    step()
-    counts = [resource.getrusage(resource.RUSAGE_SELF).ru_minflt]
-    for _ in range(5):
-        step()
-        counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
-    return min(after - before for before, after in itertools.pairwise(counts))
+def eventually(holds):
+    deadline = time.monotonic() + 120
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+"""
+
+
+def printed(code, *args):
+    return json.loads(processes.run(PRELUDE + textwrap.dedent(code), *args) or "null")
 
 
 def test_a_steps_temporaries_stop_faulting():
-    x = jnp.ones((4096, 8))
-    f = jax.jit(lambda x: jnp.tanh(x @ x.T) @ x)
-    assert f.lower(x).compile().memory_analysis().temp_size_in_bytes >= 64 * MIB
-    for keep_memory in (True, False):
+    code = """
+    x, f = jnp.ones((4096, 8)), jax.jit(lambda x: jnp.tanh(x @ x.T) @ x)
+    assert f.lower(x).compile().memory_analysis().temp_size_in_bytes >= 64 << 20
+
+    def faults():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        f(x).block_until_ready()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    def fewest(keep_memory):
         with jaxgrad.enable(keep_memory=keep_memory):
-            # Even with huge pages, a fresh buffer takes 32 faults.
-            assert (faults(lambda: f(x).block_until_ready()) < 32) == keep_memory
+            return min(faults() for _ in range(6))
+
+    print([fewest(True), fewest(False)])
+    """
+    kept, fresh = printed(code)
+    assert kept < 32 <= fresh  # Even with huge pages, a fresh buffer takes 32 faults.
 
 
-def test_what_is_held_is_bounded_and_given_back():
+@pytest.mark.parametrize(
+    "work",
+    [
+        "for n in (100, 135, 180, 240, 320): run(n)",
+        "run(400); arrays = [jnp.ones(n << 18).block_until_ready() for n in (210, 90, 90)]",
+        "run(600); np.ones(600 << 17)",
+    ],
+    ids=["growing", "splitting", "numpy"],
+)
+def test_the_peak_stays_as_it_was(work):
+    code = f"jaxgrad.enable(keep_memory=sys.argv[1] == 'True')\n{work}\nprint(reported('VmHWM'))"
+    assert printed(code, True) <= 1.1 * printed(code, False)
+
+
+def test_numpy_gets_all_of_a_limited_address_space():
+    printed("""
+    jaxgrad.enable()
+    run(1)
+    resource.setrlimit(resource.RLIMIT_AS, (reported("VmSize") + (1500 << 20), -1))
+    run(900)
+    np.empty(900 << 17)
+    """)
+
+
+def test_idle_blocks_are_lent_to_the_kernel_and_then_freed():
+    """A cgroup that runs short takes lazily freed pages, as the machine does."""
+    printed("""
+    jaxgrad.enable()
+    run(200)
+    eventually(lambda: reported("LazyFree", "smaps_rollup") >= 190 << 20)
+    run(200)
+    eventually(lambda: _cpu.recycled_bytes() == 0)
+    """)
+
+
+def test_imports_are_patched_only_while_it_is_on_and_an_array_may_outlive_that():
+    printed("""
     with jaxgrad.enable():
-        for mebibytes in range(40, 64):
-            run(mebibytes)
-        assert 63 * MIB <= _cpu.recycled_bytes() <= (2 * 64 + 256) * MIB
-    assert _cpu.recycled_bytes() == 0
-    run(40)
-    assert _cpu.recycled_bytes() == 0
-
-
-def test_an_array_may_outlive_the_block():
-    with jaxgrad.enable():
-        run(8)
-        x = jnp.full(2 * MIB, 5.0)
+        jax.config.update("jax_num_cpu_devices", 2)  # An error, had `enable` started JAX.
+        run(80)
+        x = jnp.full(8 << 18, 5.0)
+        run(80)
+        eventually(lambda: _cpu.recycled_bytes() >= 80 << 20)
+        assert _cpu.redirected_imports() >= 2
+    assert _cpu.recycled_bytes() == _cpu.redirected_imports() == 0
     run(8)
-    assert x.min() == x.max() == 5
+    assert _cpu.recycled_bytes() == 0 and x.min() == x.max() == 5
+    """)
+
+
+def test_imports_are_left_alone_beside_a_gpu():
+    printed("""
+    jax.default_backend = lambda: "gpu"
+    jaxgrad.enable()
+    run(8)
+    assert _cpu.redirected_imports() == 0
+    """)
+
+
+def test_a_child_inherits_no_kept_block():
+    printed("""
+    jaxgrad.enable()
+    run(80)
+    eventually(lambda: _cpu.recycled_bytes() >= 80 << 20)
+    if os.fork() == 0:
+        os._exit(_cpu.recycled_bytes() > 0)
+    assert os.wait()[1] == 0
+    """)

@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 import jaxgrad
-from jaxgrad._core.decision import BARRIERS_HOLD
-from jaxgrad._core.preference import XLA_FOLDS_INTO_SUMS
+from jaxgrad._core.rules import XLA_FOLDS_INTO_SUMS
+from jaxgrad._dispatch.faults import BARRIERS_HOLD
 from tests.optimize.checks import (
     assert_equivalent,
     kernels,

@@ -65,7 +65,7 @@ ONE_OP = {
     ),
     "pooling between transposes": (lambda x: sum_pool(x.T, (3, 1), (2, 1)).T / 3, [X], "avg_pool"),
 }
-FREE = {"jit", "reshape", "broadcast_in_dim", "squeeze"}
+FREE = {"jit", "rewritten", "reshape", "broadcast_in_dim", "squeeze"}
 
 
 def computed(f, *args):
@@ -84,8 +84,9 @@ def test_it_becomes_one_op(name):
 def test_its_gradient_becomes_one_op(name):
     f, args, op = ONE_OP[name]
     dout = noise(jax.eval_shape(f, *args).shape, seed=2)
-    assert rewritten(backward(f), dout, *args) == [f"{op}_grad"]
-    assert set(computed(backward(f), dout, *args)) <= {f"jaxgrad_{op}_grad", "reduce_sum"}
+    gradient = op if op == "flip" else f"{op}_grad"  # Nothing tells a flip from its gradient.
+    assert rewritten(backward(f), dout, *args) == [gradient]
+    assert set(computed(backward(f), dout, *args)) <= {f"jaxgrad_{gradient}", "reduce_sum"}
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,27 @@ def test_no_tracer_leaks_through_a_result_that_is_no_pytree():
     assert jaxgrad.optimize(lambda x: Config(x.shape))(X) == Config((64, 48))
 
 
-def test_a_lost_nnx_update_warns():
+def test_a_lost_update_to_an_nnx_parameter_or_optimizer_is_an_error():
+    nnx, optax = pytest.importorskip("flax.nnx"), pytest.importorskip("optax")
+    norm = nnx.BatchNorm(48, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(norm, optax.adam(0.1), wrt=nnx.Param)
+
+    def step(norm, optimizer):
+        optimizer.update(norm, nnx.grad(lambda norm: norm(X).sum())(norm))
+        return norm, optimizer
+
+    def replace(norm):
+        norm.scale = nnx.Param(norm.scale[...] * 2)
+
+    for kept, lost in ((1, r"args\[0\].*bias"), (0, r"args\[1\]")):
+        with pytest.raises(ValueError, match=f"updates a copy of {lost}"):
+            jaxgrad.optimize(lambda *args, kept=kept: step(*args)[kept])(norm, optimizer)
+    with pytest.raises(ValueError, match=r"updates a copy of args\[0\].*scale"):
+        jaxgrad.optimize(replace)(norm)
+    assert jaxgrad.optimize(step)(norm, optimizer)[0].bias[...].all()
+
+
+def test_lost_nnx_statistics_warn():
     nnx = pytest.importorskip("flax.nnx")
     norm = nnx.BatchNorm(48, rngs=nnx.Rngs(0))
     with pytest.warns(RuntimeWarning, match=r"updates a copy of args\[0\].*mean"):

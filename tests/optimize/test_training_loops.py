@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxgrad
-from jaxgrad._core import lowering
+from jaxgrad._dispatch import lowering
 from tests.support.harness import noise
 
 optax = pytest.importorskip("optax")
@@ -108,7 +108,7 @@ def observed(loop, jit, context):
             weights = jax.tree.leaves(loop(jit))
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
-    kernels = {key[0] for key, routes in record.items() if any(route.call for _, route in routes)}
+    kernels = {key[0] for key, routes in record.items() if any(route.call for route in routes)}
     return weights, +compiles, kernels
 
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 
 import jaxgrad
-from jaxgrad._optimize.program import rewrite
+from jaxgrad._rewrite.program import rewrite
 from tests.optimize.checks import assert_equivalent, kernels, ours, primitives, rewritten, sum_pool
 from tests.support.harness import noise
 
@@ -143,7 +143,7 @@ def test_a_traced_value_in_a_closure_gets_its_gradient():
 
 def test_optimizing_twice_changes_nothing():
     once = jaxgrad.optimize(block)
-    assert primitives(jaxgrad.optimize(once), X, ROW) == ["jit", *primitives(once, X, ROW)]
+    assert primitives(jaxgrad.optimize(once), X, ROW) == primitives(once, X, ROW)
 
 
 def test_custom_derivatives_stay_as_they_are():
@@ -239,7 +239,7 @@ def test_each_shard_is_repeated_by_its_own_counts(outside):
 def test_an_automatically_partitioned_program_gathers_nothing():
     x = jax.device_put(X, NamedSharding(mesh_of(AxisType.Auto), jax.P("batch")))
     f = jaxgrad.optimize(with_gradients(block))
-    assert kernels(f, x, ROW) == []
+    assert kernels(f, x, ROW) == ["pool", "pool_grad"]
     assert "all-gather" not in jax.jit(f).lower(x, ROW).compile().as_text()
     assert_equivalent(f(x, ROW), jax.jit(with_gradients(block))(x, ROW))
 
@@ -310,5 +310,5 @@ def test_nested_jits_in_which_nothing_is_rewritten_reach_xla_as_they_came():
 
     x = noise((512, 512))
     eqns = jaxgrad.jit(f).trace(x).jaxpr.eqns
-    assert [eqn.primitive.name for eqn in eqns] == ["jit", "jaxgrad_flip"]
+    assert [eqn.primitive.name for eqn in eqns] == ["jit", "rewritten"]
     assert str(eqns[0].params["jaxpr"]) == str(jax.make_jaxpr(f)(x).eqns[0].params["jaxpr"])

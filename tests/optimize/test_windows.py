@@ -1,5 +1,7 @@
 """The rewrite of convolutions and max pooling, and those that give plain XLA."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,6 +96,16 @@ def test_max_pooling_keeps_xlas_ties_and_nans_and_pools_once(shape):
     np.testing.assert_array_equal(y, jax.jit(pool)(finite))
 
 
+@pytest.mark.parametrize(("dtype", "is_flat"), [(jnp.float32, False), (jnp.float16, True)])
+def test_a_thin_weight_gradient_is_flattened_only_in_half_precision(dtype, is_flat):
+    def f(x, dout):
+        return lax.dot_general(x, dout, (((0, 1), (0, 1)), ((), ())))
+
+    args = noise((3, 5, 4, 16), dtype), noise((3, 5, 2, 3), dtype)
+    assert rewritten(f, *args, implementation="auto") == []
+    assert ("contracting_dims = [0] x [0]" in jaxgrad.jit(f).lower(*args).as_text()) == is_flat
+
+
 def test_a_weight_gradient_is_a_product_of_two_matrices():
     def f(x, dout):
         return lax.dot_general(x, dout, (((0, 1), (0, 1)), ((), ())))
@@ -161,7 +173,7 @@ POOLS = {"max_pool": lax_pool(-np.inf, lax.max), "pool": lax_pool(0.0, lax.add)}
 @pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.gelu, jax.nn.silu])
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("kernel", POOLS)
-def test_pooling_that_xla_streams_from_a_convolution_is_taken_only_in_training(
+def test_pooling_that_xla_pipelines_with_a_convolution_is_taken_only_in_training(
     kernel, channels, activation
 ):
     f = plain_network(POOLS[kernel], activation)
@@ -171,7 +183,7 @@ def test_pooling_that_xla_streams_from_a_convolution_is_taken_only_in_training(
 
 
 @pytest.mark.parametrize("size", [32, 33])
-def test_our_average_pooling_streams_from_a_convolution_too(size):
+def test_our_average_pooling_is_pipelined_with_a_convolution_too(size):
     f, x, w = plain_network(jaxgrad.avg_pool), noise((16, size, 32, 3)), noise((3, 3, 3, 32))
     assert kernels(f, x, w) == []
     assert_equivalent(jax.jit(f)(x, w), plain_network(POOLS["pool"])(x, w) / 4)
@@ -181,3 +193,87 @@ def test_our_max_pooling_keeps_the_nans_of_a_convolution():
     x, w = np.ones((16, 32, 32, 3), np.float32), np.ones((1, 1, 3, 32), np.float32)
     x[:, ::2, ::2] = np.nan
     assert np.isnan(jax.jit(plain_network(jaxgrad.max_pool, jnp.negative))(x, w)).all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        ((6, 1, 1, 1, 5), (3, 3, 3, 5, 4)),
+        ((6, 2, 1, 4), (5, 5, 1, 8), 1, 1, 4),
+        ((6, 4, 1, 2), (8, 1, 5, 5), 2, 2, 4, ("NCHW", "OIHW", "NCHW")),
+    ],
+    ids=["one voxel", "depthwise", "spaced"],
+)
+def test_taps_that_meet_only_padding_are_left_out(call):
+    f, *args = convolution(*call)
+    assert sorted(rewritten(f, *args)) == BOTH_PASSES
+    with jaxgrad.default_implementation("kernel"):
+        [filters] = {
+            math.prod(row.results[0])
+            for row in jaxgrad.explain(f, *args).rows
+            if row.op == "conv_filter_grad"
+        }
+    assert filters < args[-1].size
+
+
+def valid(stride):
+    layout = "NHWC", "HWIO", "NHWC"
+    return lambda x, w: lax.conv_general_dilated(x, w, (stride,) * 2, "VALID", None, None, layout)
+
+
+def spaced(x, w):
+    return lax.conv_transpose(x, w, (2, 2), "SAME")
+
+
+LEFT_TO_XLA = {
+    "one window": (valid(1), (8, 4, 4, 32), (4, 4, 32, 1)),
+    "grey patches": (valid(4), (2, 16, 16, 1), (4, 4, 1, 32)),
+    "many channels to one": (valid(1), (2, 16, 16, 64), (3, 3, 64, 1)),
+    "a large filter on small maps": (spaced, (8, 4, 4, 128), (3, 3, 128, 128)),
+    "few positions": (with_vjp(valid(1)), (2, 2, 2, 64), (2, 4, 4, 64), (3, 3, 64, 64)),
+    "small overlapping windows": (
+        lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2, 2, 1), (1,) * 4, "SAME"),
+        (8, 9, 9, 16),
+    ),
+    "one signal": (lambda x: lax.reduce_window(x, -np.inf, lax.max, (3,), (1,), "SAME"), (9000,)),
+    "short rows": (lambda x: jax.image.resize(x, (900, 16), "cubic"), (900, 8)),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_TO_XLA)
+def test_what_xla_runs_faster_gets_no_kernel(name):
+    f, args = LEFT_TO_XLA[name][0], [noise(shape) for shape in LEFT_TO_XLA[name][1:]]
+    assert kernels(jaxgrad.jit(f), *args) == []
+    assert_equivalent(jaxgrad.jit(f)(*args), jax.jit(f)(*args))
+
+
+@pytest.mark.parametrize(
+    ("side", "taps", "calls"), [(4, 3, []), (8, 1, []), (8, 3, BOTH_PASSES), (16, 1, BOTH_PASSES)]
+)
+@pytest.mark.parametrize("stride", [1, 2])
+def test_wide_groups_get_kernels_only_on_larger_maps(side, taps, calls, stride):
+    def conv(x, w):
+        layout = "NHWC", "HWIO", "NHWC"
+        return lax.conv_general_dilated(x, w, (stride,) * 2, "SAME", None, None, layout, 4)
+
+    shapes = (2, side, side, 64), (2, side * stride, side * stride, 64), (taps, taps, 16, 64)
+    f, args = with_vjp(conv), list(map(noise, shapes))
+    assert sorted(kernels(jaxgrad.jit(f), *args)) == calls
+    assert_equivalent(jaxgrad.jit(f)(*args), jax.jit(f)(*args))
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "is_product"), [(16, 3, False), (4, 3, True), (16, 8, True)]
+)
+def test_large_colour_patches_stay_a_convolution(side, channels, is_product):
+    args = noise((2, 64, 64, channels)), noise((side, side, channels, 32))
+    assert ("dot_general" in jaxgrad.jit(valid(side)).lower(*args).as_text()) == is_product
+
+
+@pytest.mark.parametrize(("shape", "is_rewritten"), [((32, 1, 128), False), ((32, 4, 128), True)])
+def test_random_bits_that_are_broadcast_are_left_alone(shape, is_rewritten):
+    def f(x, key):
+        return x * jax.random.normal(key, shape)
+
+    left = primitives(jaxgrad.jit(f), noise((32, 4, 128)), jax.random.key(0))
+    assert ("random_bits" not in left) == is_rewritten

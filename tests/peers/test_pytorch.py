@@ -1,5 +1,7 @@
 """Random calls against PyTorch in float64: values and gradients."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -53,6 +55,20 @@ def pooling_call(rng, name, sizes, *args):
         lambda x: theirs(x.movedim(-1, channels), *args).movedim(channels, -1),
         [np.moveaxis(x, channels, -1)],
     )
+
+
+@pytest.mark.parametrize("sizes", [(2, 2), (1, 7), (4, 1)])
+def test_ceil_mode_takes_a_window_that_is_larger_than_the_map(run, sizes):
+    rng = SimpleNamespace(
+        integers=lambda low, high, count=None: np.full(count or (), 2),
+        chance=lambda _: sizes[0] == 2,
+    )
+    windows = [(3, 3, 0), (5, 4, 1), (7, 5, 1)]
+    means = [(*window, True, counts) for window in windows for counts in (True, False)]
+    maxima = [(*window, 1, True) for window in windows] + [(3, 5, 0, 2, True)]
+    for name, options, kernel in (("avg", means, "pool"), ("max", maxima, "max_pool")):
+        calls = [pooling_call(rng, f"{name}_pool2d", sizes, *own) for own in options]
+        check(run, calls, [kernel, f"{kernel}_grad"])
 
 
 @each_rank

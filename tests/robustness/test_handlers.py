@@ -160,7 +160,7 @@ def test_a_call_is_refused_for_any_one_mistake(name):
         ("mirror", {"axes": []}, "must not be empty"),
         ("fold", {"operand": (0, f32(4, 9))}, "does not fit"),
         ("pool", {"stride": [0]}, "stride"),
-        ("pool", {"window": [10]}, "larger than"),
+        ("pool", {"window": [11]}, "larger than"),
         ("pool", {"window": [3, 3]}, "as long as"),
         ("pool", {"pad_low": [2**63 - 1]}, "padding"),
         ("pool_grad", {"stride": [2**59]}, "does not have 4 windows"),

@@ -15,9 +15,9 @@ from jax import lax
 
 import jaxgrad
 from jaxgrad._base.config import resolve
-from jaxgrad._core.primitive import bind
 from jaxgrad.ops.edges.primitives import messages_p
 from jaxgrad.ops.edges.spec import Edges
+from jaxgrad.ops.primitive import bind
 from tests.support import oracle
 from tests.support.harness import noise
 

@@ -40,4 +40,5 @@ NB_MODULE(_cpu, module) {
   module.def("set_bypass_bytes", jaxgrad::cpu::set_bypass_bytes);
   module.def("recycle_buffers", jaxgrad::cpu::recycle_buffers);
   module.def("recycled_bytes", jaxgrad::cpu::recycled_bytes);
+  module.def("redirected_imports", jaxgrad::cpu::redirected_imports);
 }

@@ -31,7 +31,8 @@ void run_alone(const std::string& name, const std::vector<ArraySpec>& operands,
     }
   }
   const Kernel& kernel = kernel_named(name);
-  cuda::run(kernel.plan({in, out, attributes_for(kernel, attributes)}).value(), nullptr);
+  const auto [integers, reals] = attributes_for(kernel, attributes);
+  cuda::run(kernel.plan({in, out, integers, reals}).value(), nullptr);
   for (size_t i = in.size(); i < copies.size(); ++i) copies[i].copy_back();
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 #include <tuple>
+#include <variant>
 #include <vector>
 
 #include "xla_ffi/plan/call.h"
@@ -14,7 +15,13 @@ namespace jaxgrad {
 
 // NumPy's name for the dtype, the size of an element, and the shape.
 using ArraySpec = std::tuple<std::string, int, std::vector<int64_t>>;
-using AttributeMap = std::map<std::string, std::vector<int64_t>>;
+using AttributeMap = std::map<std::string, std::variant<std::vector<int64_t>, double>>;
+
+// What a `Call` points to.
+struct Attributes {
+  std::vector<Ints> integers;
+  std::vector<double> reals;
+};
 
 inline std::vector<Array> to_arrays(const std::vector<ArraySpec>& specs) {
   static const std::map<std::string, DType> kDTypes = {
@@ -37,12 +44,20 @@ inline const Kernel& kernel_named(const std::string& name) {
   return *kernel;
 }
 
-inline std::vector<Ints> attributes_for(const Kernel& kernel, const AttributeMap& given) {
-  std::vector<Ints> attributes;
-  for (const std::string_view name : kernel.attributes) {
-    const auto value = given.find(std::string(name));
-    attributes.push_back(value == given.end() ? Ints{} : value->second);
-  }
+template <typename T>
+const T& attribute_named(std::string_view name, const AttributeMap& given) {
+  const auto found = given.find(std::string(name));
+  const T* value = found == given.end() ? nullptr : std::get_if<T>(&found->second);
+  require(value != nullptr, "the attribute ", name, " is missing, or of another type");
+  return *value;
+}
+
+inline Attributes attributes_for(const Kernel& kernel, const AttributeMap& given) {
+  Attributes attributes;
+  for (const std::string_view name : kernel.attributes)
+    attributes.integers.emplace_back(attribute_named<std::vector<int64_t>>(name, given));
+  for (const std::string_view name : kernel.reals)
+    attributes.reals.push_back(attribute_named<double>(name, given));
   return attributes;
 }
 
@@ -51,7 +66,8 @@ std::string describe(const std::string& name, const std::vector<ArraySpec>& oper
                      const std::vector<ArraySpec>& results, const AttributeMap& attributes) {
   const Kernel& kernel = kernel_named(name);
   const std::vector<Array> in = to_arrays(operands), out = to_arrays(results);
-  const std::optional<Plan> plan = kernel.plan({in, out, attributes_for(kernel, attributes)});
+  const auto [integers, reals] = attributes_for(kernel, attributes);
+  const std::optional<Plan> plan = kernel.plan({in, out, integers, reals});
   return plan ? Backend::strategy(*plan) : "nothing to do";
 }
 

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "xla/ffi/api/ffi.h"
+#include "xla_ffi/binding/describe.h"
 #include "xla_ffi/plan/call.h"
 #include "xla_ffi/plan/check.h"
 
@@ -67,16 +68,21 @@ inline Array to_array(const ffi::AnyBuffer& buffer) {
   }
 }
 
-inline std::vector<Ints> decode_attributes(const Kernel& kernel, const ffi::Dictionary& given) {
-  std::vector<Ints> attributes;
-  attributes.reserve(kernel.attributes.size());
+inline Attributes decode_attributes(const Kernel& kernel, const ffi::Dictionary& given) {
+  Attributes attributes;
+  attributes.integers.reserve(kernel.attributes.size());
   for (const std::string_view name : kernel.attributes) {
     auto value = given.get<ffi::Span<const int64_t>>(name);
     require(value.has_value(), "the attribute ", name, " must be an array of int64");
-    attributes.emplace_back(value->begin(), value->size());
+    attributes.integers.emplace_back(value->begin(), value->size());
   }
-  require(given.size() == attributes.size(), "expected ", attributes.size(), " attributes, got ",
-          given.size());
+  for (const std::string_view name : kernel.reals) {
+    auto value = given.get<double>(name);
+    require(value.has_value(), "the attribute ", name, " must be a float64");
+    attributes.reals.push_back(*value);
+  }
+  const size_t count = kernel.attributes.size() + kernel.reals.size();
+  require(given.size() == count, "expected ", count, " attributes, got ", given.size());
   return attributes;
 }
 
@@ -108,7 +114,7 @@ XLA_FFI_Error* without_throwing(XLA_FFI_CallFrame* frame, Body body) noexcept {
   }
 }
 
-template <typename Backend>
+template <typename Backend, const auto& kList = kKernels>
 class Handlers {
  public:
   struct Stages {
@@ -117,11 +123,11 @@ class Handlers {
     XLA_FFI_Handler* execute;
   };
 
-  // The handlers of each entry of kKernels.
-  static std::array<Stages, kKernels.size()> all() {
+  // The handlers of each entry of kList.
+  static std::array<Stages, kList.size()> all() {
     return []<size_t... K>(std::index_sequence<K...>) {
       return std::array{Stages{instantiate<K>, kLoads ? initialize : nullptr, execute<K>}...};
-    }(std::make_index_sequence<kKernels.size()>());
+    }(std::make_index_sequence<kList.size()>());
   }
 
  private:
@@ -142,13 +148,10 @@ class Handlers {
       auto buffer = rets.get<ffi::AnyBuffer>(i);
       require(buffer.has_value(), "result ", i, " must be an array");
       results[i] = to_array(**buffer);
-      for (size_t j = 0; j < args.size(); ++j) {
-        require(results[i].data != operands[j].data || !results[i].bytes() || !operands[j].bytes(),
-                "result ", i, " must not alias operand ", j);
-      }
     }
-    const std::vector<Ints> values = decode_attributes(kernel, attributes);
-    const Call call{operands, results, values};
+    require_apart(operands, results);
+    const Attributes values = decode_attributes(kernel, attributes);
+    const Call call{operands, results, values.integers, values.reals};
     if (const auto plan = kernel.plan(call)) Backend::run(*plan, call, context);
   }
 
@@ -182,7 +185,7 @@ class Handlers {
   template <size_t K>
   static XLA_FFI_Error* instantiate(XLA_FFI_CallFrame* frame) {
     return without_throwing(frame, [=] {
-      static const ffi::Ffi* handler = bind_instantiate(kKernels[K]);
+      static const ffi::Ffi* handler = bind_instantiate(kList[K]);
       return handler->Call(frame);
     });
   }
@@ -208,7 +211,7 @@ class Handlers {
   template <size_t K>
   static XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
     return without_throwing(frame, [=] {
-      static const ffi::Ffi* handler = bind_execute(kKernels[K]);
+      static const ffi::Ffi* handler = bind_execute(kList[K]);
       return handler->Call(frame);
     });
   }

@@ -35,7 +35,8 @@ struct Array {
 
 struct Call {
   std::span<const Array> operands, results;
-  std::span<const Ints> attributes;  // In the order of `Kernel::attributes`.
+  std::span<const Ints> attributes;    // In the order of `Kernel::attributes`.
+  std::span<const double> reals = {};  // In the order of `Kernel::reals`.
 };
 
 // A planner checks a call and throws std::invalid_argument if it is wrong. It reads the buffers'
@@ -61,7 +62,7 @@ Planner plan_max_pool;          // x -> maxima, and perhaps their indices.
 Planner plan_max_pool_grad;     // the maxima's cotangent, indices -> dx.
 Planner plan_conv;              // x, filter -> y.
 Planner plan_conv_filter_grad;  // x, y -> filter, scratch.
-Planner plan_stream;            // anything -> anything.
+Planner plan_limit;             // anything -> anything.
 
 // Exported programs embed a target's name, operands and attributes. Never change an entry: add one
 // with the next version, and keep the old one.
@@ -69,6 +70,7 @@ struct Kernel {
   std::string_view name;  // The custom-call target, less its "jaxgrad_" prefix.
   Planner* plan;
   std::span<const std::string_view> attributes;  // Each is an array of int64.
+  std::span<const std::string_view> reals = {};  // Attributes that are each one float64.
 };
 
 inline constexpr std::string_view kRaggedAttributes[] = {"axis"}, kReverseAttributes[] = {"axes"},
@@ -105,7 +107,7 @@ inline constexpr std::array kKernels = {
     Kernel{"edge_take_v1", plan_edge_take, {}},
     Kernel{"edge_dots_v1", plan_edge_dots, kEdgeAttributes},
     Kernel{"resize_v1", plan_resize, kResizeAttributes},
-    Kernel{"stream_v1", plan_stream, {}},
+    Kernel{"limit_v1", plan_limit, {}},
 };
 
 }  // namespace jaxgrad

@@ -34,6 +34,21 @@ inline void require_arity(const Call& call, size_t operands, size_t results) {
           call.results.size());
 }
 
+// No kernel works in place: its threads would read what others have overwritten.
+inline void require_apart(std::span<const Array> operands, std::span<const Array> results) {
+  const auto overlap = [](const Array& a, const Array& b) {
+    const auto first = reinterpret_cast<uintptr_t>(a.data),
+               second = reinterpret_cast<uintptr_t>(b.data);
+    return std::max(first, second) < std::min(first + a.bytes(), second + b.bytes());
+  };
+  for (size_t i = 0; i < results.size(); ++i) {
+    for (size_t j = 0; j < operands.size(); ++j)
+      require(!overlap(results[i], operands[j]), "result ", i, " must not alias operand ", j);
+    for (size_t j = 0; j < i; ++j)
+      require(!overlap(results[i], results[j]), "result ", i, " must not alias result ", j);
+  }
+}
+
 inline void require_real(const Array& array, std::string_view name) {
   require(is_inexact(array.dtype) && !is_complex(array.dtype), name,
           " must be float16, bfloat16, float32 or float64");

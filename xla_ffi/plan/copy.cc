@@ -1,4 +1,4 @@
-// Planners for expand, its transpose reduce, reverse, and the stream they are measured against.
+// Planners for expand, its transpose reduce, reverse, and the limit they are measured against.
 #include "xla_ffi/plan/call.h"
 #include "xla_ffi/plan/check.h"
 #include "xla_ffi/plan/walk_builder.h"
@@ -64,11 +64,11 @@ std::optional<Plan> plan_reverse(const Call& call) {
   return ReversePlan{copy_plan(builder.finish(), x, y)};
 }
 
-std::optional<Plan> plan_stream(const Call& call) {
-  StreamPlan plan{};
+std::optional<Plan> plan_limit(const Call& call) {
+  LimitPlan plan{};
   int64_t total = 0;
-  const auto fill = [&](std::span<const Array> arrays, StreamPlan::Buffer* buffers) {
-    require(arrays.size() <= StreamPlan::kMaxBuffers, "expected at most ", StreamPlan::kMaxBuffers,
+  const auto fill = [&](std::span<const Array> arrays, LimitPlan::Buffer* buffers) {
+    require(arrays.size() <= LimitPlan::kMaxBuffers, "expected at most ", LimitPlan::kMaxBuffers,
             " operands and as many results, got ", arrays.size());
     for (const Array& array : arrays) {
       require(array.item_bytes > 0, "every dtype must be of whole bytes");

@@ -69,8 +69,7 @@ std::optional<Plan> plan_edge_sum(const Call& call) {
     plan.weights = call.operands[3].data;
   }
   if (y.size() == 0) return {};
-  require(plan.scratch.bytes >= plan.least_scratch(), "the scratch must be aligned, and have ",
-          plan.least_scratch(), " bytes");
+  require(plan.scratch.bytes >= 256, "the scratch must be aligned, and have at least 256 bytes");
   return plan;
 }
 

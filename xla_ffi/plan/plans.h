@@ -144,7 +144,7 @@ struct Edges {
 struct EdgeSumPlan : Edges {
   const void *x, *weights;  // Without weights, they are all 1.
   void* y;
-  Scratch scratch;  // At least `least_scratch()`, since the edges must be grouped somewhere.
+  Scratch scratch;  // At least `least_scratch()`, unless the edges need not be grouped.
 
   int64_t least_scratch() const { return batch * (20 * count + 8 * segments + 256); }
 };
@@ -275,7 +275,7 @@ struct ConvFilterGradPlan : Convolution {  // Writes the filter.
 
 // Reads every byte of the sources and writes every byte of the results, with unspecified values.
 // This is the memory limit that the other kernels are measured against.
-struct StreamPlan {
+struct LimitPlan {
   static constexpr int kMaxBuffers = 4;
   struct Buffer {
     std::byte* data;
@@ -287,6 +287,6 @@ struct StreamPlan {
 using Plan = std::variant<ExpandPlan, ReducePlan, ReversePlan, MultiplyPlan, MultiplyGradPlan,
                           RaggedExpandPlan, SegmentSumPlan, MirrorPlan, FoldPlan, PoolPlan,
                           PoolGradPlan, MaxPoolPlan, MaxPoolGradPlan, ConvPlan, ConvFilterGradPlan,
-                          StreamPlan, EdgeSumPlan, EdgeTakePlan, EdgeDotsPlan, ResizePlan>;
+                          LimitPlan, EdgeSumPlan, EdgeTakePlan, EdgeDotsPlan, ResizePlan>;
 
 }  // namespace jaxgrad

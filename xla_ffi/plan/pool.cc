@@ -36,8 +36,11 @@ Windows read_axis(const Call& call, size_t i, int64_t size, int64_t count) {
     return axis;
   }
   // The last window may overhang the padding (ceil_mode).
-  const int64_t padded = axis.pad_low + size + axis.pad_high, room = padded - axis.window;
-  require(room >= 0, "window ", axis.window, " is larger than the padded axis ", padded);
+  const int64_t padded = axis.pad_low + size + axis.pad_high;
+  require(axis.window < padded + axis.stride, "window ", axis.window,
+          " is larger than the padded axis ", padded, " by a stride or more");
+  axis.window = std::min(axis.window, padded);  // What overhangs never counts.
+  const int64_t room = padded - axis.window;
   require(count - 1 >= room / axis.stride && count - 1 <= ceil_div(room, axis.stride) &&
               (count - 1) * axis.stride < padded,
           "an axis of ", size, " does not have ", count, " windows of ", axis.window, " at stride ",

@@ -9,11 +9,14 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxgrad._base import arguments
-from jaxgrad._base.config import Choice, Implementation, resolve
+from jaxgrad._base.config import Implementation, Policy, resolve
 from jaxgrad._base.tracing import type_of
-from jaxgrad._core import plain, sharding
-from jaxgrad._core.decision import without_kernel
+from jaxgrad._core import sharding
+from jaxgrad._dispatch.decision import refuse_kernel
+from jaxgrad.ops import in_jax
 from jaxgrad.ops.conv import layouts
+
+__all__ = ["conv_general_dilated"]
 
 _NAME = "conv_general_dilated"
 
@@ -98,7 +101,7 @@ def conv_general_dilated(
 
 
 @arguments.staged(arrays=2)
-def _conv(lhs: jax.Array, rhs: jax.Array, options: Any, choice: Choice) -> jax.Array:
+def _conv(lhs: jax.Array, rhs: jax.Array, options: Any, policy: Policy) -> jax.Array:
     """lax checks the arguments against the arrays, and settles the padding and the layouts."""
     given = dict(options)
     for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation"):
@@ -113,8 +116,8 @@ def _conv(lhs: jax.Array, rhs: jax.Array, options: Any, choice: Choice) -> jax.A
     arguments.check_size(result.shape, result.dtype, _NAME, "padding")
     reading = layouts.read(eqn)
     if not isinstance(reading, str):
-        return sharding.resharded(reading(choice, lhs, rhs), result)
+        return sharding.resharded(reading(policy, lhs, rhs), result)
     if 0 not in (lhs.size, rhs.size, result.size):
-        without_kernel(_NAME, reading, choice)
-    with jax.named_scope(plain.SCOPE):
+        refuse_kernel(_NAME, reading, policy)
+    with jax.named_scope(in_jax.SCOPE):
         return stock(lhs, rhs)

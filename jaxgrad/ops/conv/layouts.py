@@ -1,5 +1,6 @@
 """Restates an equation of `lax.conv_general_dilated` with the primitives, in their layouts."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,13 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxgrad._base.config import Choice
+from jaxgrad._base.config import Policy
 from jaxgrad._base.tracing import is_static_array, type_of
 from jaxgrad._core import sharding
-from jaxgrad._core.primitive import bind
 from jaxgrad._native.call import INEXACT
 from jaxgrad.ops.conv.primitives import conv_filter_grad_p, conv_p
 from jaxgrad.ops.conv.spec import Convolution, Taps
+from jaxgrad.ops.primitive import bind
 
 Order = tuple[int, ...]
 
@@ -31,8 +32,18 @@ class Reading:
     rhs: Order
     result: Order
 
-    def __call__(self, choice: Choice, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        spec, x, other = self.spec, lax.transpose(lhs, self.lhs), lax.transpose(rhs, self.rhs)
+    def __call__(self, policy: Policy, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        """A map that is smaller than the filter leaves some taps out, as it does in XLA."""
+        whole, x, other = self.spec, lax.transpose(lhs, self.lhs), lax.transpose(rhs, self.rhs)
+        spec = dataclasses.replace(whole, axes=tuple(axis.cropped() for axis in whole.axes))
+        ends = [(axis.used.start, axis.taps - axis.used.stop) for axis in whole.axes]
+        ends = [pair[::-1] for pair in ends] if spec.flipped else ends
+        ends = [*ends, (0, 0), (0, 0)] if spec.channels_last else [(0, 0), (0, 0), *ends]
+
+        def padded(w: jax.Array, sign: int) -> jax.Array:
+            amounts = [(sign * low, sign * high, 0) for low, high in ends]
+            return w if spec == whole else lax.pad(w, w.dtype.type(0), amounts)
+
         if self.is_filter_grad:
             taps, outputs = [axis.taps for axis in spec.axes], spec.groups * spec.outputs
             shape = (
@@ -40,9 +51,10 @@ class Reading:
                 if spec.channels_last
                 else (outputs, spec.inputs, *taps)
             )
-            result = bind(conv_filter_grad_p, spec, choice, x, other).reshape(shape)
+            result = padded(bind(conv_filter_grad_p, spec, policy, x, other).reshape(shape), 1)
         else:
-            result = bind(conv_p, spec, choice, x, other.reshape(spec.filter_shape(x.shape)))
+            w = padded(other, -1).reshape(spec.filter_shape(x.shape))
+            result = bind(conv_p, spec, policy, x, w)
         return lax.transpose(result, [self.result.index(axis) for axis in range(result.ndim)])
 
 
@@ -81,6 +93,11 @@ def read(eqn: JaxprEqn, flipped: bool = False) -> Reading | str:
     if {rhs.dtype, result.dtype} != {lhs.dtype}:
         return "kernels give the dtype of their operands"
 
+    # A convolution ignores a named algorithm, which a product would obey. None would take the
+    # default of whenever the op is lowered.
+    precision = params["precision"]
+    precision = precision if isinstance(precision, tuple) else (lax.Precision.DEFAULT,) * 2
+
     def reading(is_filter_grad: bool, channels_last: bool) -> Reading:
         x, w, y = params["dimension_numbers"]
         strides, dilations = params["window_strides"], params["rhs_dilation"]
@@ -99,9 +116,7 @@ def read(eqn: JaxprEqn, flipped: bool = False) -> Reading | str:
                 axis = Taps(*map(int, (*numbers, high - extra)))
             axes.append(axis)
         channels = filters.shape[w[1]], filters.shape[w[0]] // groups
-        spec = Convolution(
-            tuple(axes), int(groups), *channels, channels_last, flipped, params["precision"]
-        )
+        spec = Convolution(tuple(axes), int(groups), *channels, channels_last, flipped, precision)
         orders = _filter_order(w, channels_last), _map_order(y, channels_last)
         return Reading(
             spec,

@@ -1,23 +1,22 @@
 """The primitives of convolution. x, the filter and y make one form that is linear in each, so two
 primitives give every derivative: x's gradient is a convolution too."""
 
+import math
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad
 
-from jaxgrad._base.config import Choice, resolve
-from jaxgrad._core import preference, sharding, taylor
+from jaxgrad._base.config import Policy, resolve
+from jaxgrad._core import remat, rules, sharding
 from jaxgrad._core.op import Op
-from jaxgrad._core.preference import Use, Verdict
-from jaxgrad._core.primitive import bind, define
+from jaxgrad._core.rules import Rule, Runs, Use
 from jaxgrad._native.call import Buffer, KernelCall, attributes, scratch_for_sums
 from jaxgrad.ops.conv import xla
 from jaxgrad.ops.conv.spec import Convolution, Taps
+from jaxgrad.ops.primitive import bind, define, make_bilinear
 
 # ---- Kernel call
 
@@ -44,31 +43,174 @@ def _filter_grad_call(spec: Convolution, x: Any, y: Any) -> KernelCall:
 # ---- When the kernel wins
 
 _FEW_OUTPUTS = 8
+# Lanes hold outputs, so with one output they idle. XLA's hold inputs, which pays from so many on.
+_MANY_INPUTS = 16
+# With channels first, the kernel moves each map by itself. That outweighs so few positions.
+_TINY_MAP = 4
+# The kernels go through the whole filter for every few positions. With so few in all, or in each
+# map once the filter outgrows a core's cache, that takes longer than the products do.
+_FEW_POSITIONS, _MANY_PAIRS, _LARGE_FILTER_BYTES = 64, 1024, 512 << 10
+# With one tap they reuse less of what they stage, and need so many times the positions.
+_ONE_TAP_HANDICAP = 4
+# The XLA version has a product for each tap.
+_FEW_TAPS = 25
+# XLA gathers patches slowly unless their channels fill vectors. Its convolution is slower still
+# on patches with rows this short.
+_VECTOR, _SHORT_ROW = 8, 16
 
 
-def _is_better_as_product(spec: Convolution) -> bool:
+def _is_better_as_product(spec: Convolution, for_filter: bool = False) -> bool:
     """The kernel is quicker where XLA would have to move the maps, or has few channels."""
-    return spec.is_matrix_product and (
-        len(spec.axes) < 3 or (spec.taps == 1 and spec.channels_last)
-    )
+    if spec.taps == 1 and not for_filter and (spec.inputs * spec.outputs == 1 or _is_tiny(spec)):
+        return True  # For each group.
+    if not spec.is_matrix_product:
+        return False
+    if spec.outputs == 1 and spec.inputs >= _MANY_INPUTS and spec.taps > 1 and len(spec.axes) < 3:
+        return for_filter or spec.has_one_window  # Gathering the patches would cost more.
+    if spec.has_one_window or spec.outputs == 1:
+        return True
+    if spec.inputs == 1:
+        return not for_filter
+    if spec.channels_last:
+        return len(spec.axes) < 3 or spec.taps == 1
+    return len(spec.axes) < 3 and (spec.taps == 1 or not spec.cuts_patches)
 
 
-def _filter_grad_on_cpu(use: Use) -> Verdict:
-    if _is_better_as_product(use.spec):
-        return Verdict(False, "it is a matrix product, which XLA runs well")
-    return preference.nearly_always(use)
+def _positions(spec: Convolution) -> int:
+    """In a map of x or of y, whichever has fewer."""
+    return min(math.prod(getattr(a, end) for a in spec.axes) for end in ("size", "count"))
 
 
-def _conv_on_cpu(use: Use) -> Verdict:
+def _is_tiny(spec: Convolution) -> bool:
+    return not spec.channels_last and _positions(spec) <= _TINY_MAP
+
+
+def _has_wide_groups(spec: Convolution) -> bool:
+    """As the last stages of a ResNeXt have, on small images."""
+    width, handicap = max(spec.inputs, spec.outputs), _ONE_TAP_HANDICAP if spec.taps == 1 else 1
+    is_flat = len(spec.axes) < 3 or spec.taps == 1  # In 3-D, XLA is mostly slower still.
+    return is_flat and min(spec.groups, width) > 1 and _positions(spec) <= width * handicap
+
+
+def _has_uneven_patches(use: Use) -> bool:
+    """As a vision transformer cuts from a colour image."""
     spec = use.spec
-    # XLA multiplies the zeros between spaced elements, which costs more than idle lanes do.
-    is_spaced = spec.outputs >= _FEW_OUTPUTS and any(axis.spacing > 1 for axis in spec.axes)
-    if spec.is_dense and len(spec.axes) < 3 and not (spec.is_matrix_product or is_spaced):
-        return Verdict(False, "XLA runs dense convolutions in one and two dimensions well")
-    return _filter_grad_on_cpu(use)
+    if not (spec.is_dense and spec.channels_last and len(spec.axes) == 2 and spec.cuts_patches):
+        return False
+    is_uneven = spec.inputs > 2 and spec.inputs % _VECTOR > 0
+    is_long = spec.taps > 1 and spec.axes[-1].taps * spec.inputs > _SHORT_ROW
+    return is_uneven and is_long and not spec.has_one_window
 
 
-# ---- Rules
+def _xla_runs_well(use: Use) -> bool:
+    """XLA multiplies the zeros between spaced elements, which costs more than idle lanes do."""
+    spec = use.spec
+    is_spaced = any(axis.spacing > 1 for axis in spec.axes)
+    wins = spec.is_matrix_product or (is_spaced and spec.outputs >= _FEW_OUTPUTS)
+    return spec.is_dense and len(spec.axes) < 3 and (not wins or _is_tiny(spec))
+
+
+def _has_large_filter(use: Use) -> bool:
+    spec, positions = use.spec, math.prod(axis.size for axis in use.spec.axes)
+    is_large = use.call.operands[1].nbytes >= _LARGE_FILTER_BYTES and not spec.is_matrix_product
+    return spec.is_dense and len(spec.axes) < 3 and is_large and positions <= _FEW_POSITIONS
+
+
+def _sums_few_positions(use: Use) -> bool:
+    spec, positions = use.spec, use.call.operands[1].size // use.spec.outputs
+    is_large = spec.inputs * spec.outputs >= _MANY_PAIRS
+    return spec.is_dense and len(spec.axes) < 3 and is_large and positions < _FEW_POSITIONS
+
+
+def _ends_in_one_channel(use: Use) -> bool:
+    spec = use.spec
+    return spec.groups == spec.outputs == 1 and spec.inputs >= _MANY_INPUTS and len(spec.axes) < 3
+
+
+_PRODUCT = Rule("product", Runs.XLA_VERSION, "it is a matrix product, which XLA runs well")
+_SIDE_BY_SIDE = (
+    "with windows side by side, and one window or one output channel; or dense with such windows, "
+    "unless it cuts patches with channels first or is 3-D (but for one tap with channels last)"
+)
+_ONE_OUTPUT = Rule(
+    "one_output",
+    Runs.AS_WRITTEN,
+    "XLA is quicker from many channels to one",
+    f"From {_MANY_INPUTS} channels or more to one, in 1 or 2 dimensions",
+    _ends_in_one_channel,
+)
+_GROUPS_AS_PRODUCTS = Rule(
+    "groups_as_products", Runs.XLA_VERSION, "each group is a matrix product, which XLA runs well"
+)
+_CONV_ON_CPU = (
+    Rule(
+        "uneven_patches",
+        Runs.AS_WRITTEN,
+        "XLA's convolution is quicker than gathering these patches",
+        f"Dense 2-D patches with rows of over {_SHORT_ROW} elements, whose channels come last "
+        f"and are over 2 but no multiple of {_VECTOR}",
+        _has_uneven_patches,
+    ),
+    _PRODUCT.where(
+        f"One tap, from one channel to one in each group or on maps of up to {_TINY_MAP} positions "
+        f"with channels first; patches of one input channel; ungrouped {_SIDE_BY_SIDE}. "
+        f"Not patches from {_MANY_INPUTS} channels or more to one",
+        lambda use: _is_better_as_product(use.spec),
+    ),
+    _GROUPS_AS_PRODUCTS.where(
+        f"One tap in groups of several channels, on maps of up to {_ONE_TAP_HANDICAP} positions "
+        "for each of those",
+        lambda use: use.spec.taps == 1 and _has_wide_groups(use.spec),
+    ),
+    Rule(
+        "wide_groups",
+        Runs.AS_WRITTEN,
+        "XLA is quicker with wide groups on small maps",
+        "More taps in such groups, in 1 or 2 dimensions, on up to one position for each channel",
+        lambda use: _has_wide_groups(use.spec),
+    ),
+    Rule(
+        "dense",
+        Runs.AS_WRITTEN,
+        "XLA runs dense convolutions in one and two dimensions well",
+        "Dense, in 1 or 2 dimensions. Not patches with channels first, nor transposed with "
+        f"{_FEW_OUTPUTS} output channels or more, unless on such tiny maps",
+        _xla_runs_well,
+    ),
+    Rule(
+        "large_filter",
+        Runs.AS_WRITTEN,
+        "XLA is quicker with a large filter on small maps",
+        f"Such a transposed one, with a filter of {_LARGE_FILTER_BYTES >> 10} KiB or more on maps "
+        f"of up to {_FEW_POSITIONS} positions",
+        _has_large_filter,
+    ),
+    _ONE_OUTPUT,
+    *rules.NEARLY_ALWAYS,
+)
+_FILTER_GRAD_ON_CPU = (
+    _PRODUCT.where(
+        f"Ungrouped {_SIDE_BY_SIDE}", lambda use: _is_better_as_product(use.spec, for_filter=True)
+    ),
+    _GROUPS_AS_PRODUCTS.where(
+        f"Up to {_FEW_TAPS} taps in groups of several channels, on maps of up to one position "
+        f"for each of those in 1 or 2 dimensions, or {_ONE_TAP_HANDICAP} with one tap",
+        lambda use: use.spec.taps <= _FEW_TAPS and _has_wide_groups(use.spec),
+    ),
+    Rule(
+        "few_positions",
+        Runs.AS_WRITTEN,
+        "XLA is quicker where each weight sums few positions",
+        f"Dense, in 1 or 2 dimensions, with {_MANY_PAIRS:,} pairs of channels or more, and under "
+        f"{_FEW_POSITIONS} positions in the whole batch",
+        _sums_few_positions,
+    ),
+    _ONE_OUTPUT,
+    *rules.NEARLY_ALWAYS,
+)
+
+
+# ---- Primitives
 
 
 def _type(x: ShapedArray, shape: tuple[int, ...], batch_rank: int) -> ShapedArray:
@@ -93,22 +235,17 @@ def _example(x: jax.Array) -> jax.Array:
     return bind(conv_p, spec, resolve(None), x, x[:1, :3, :3] / 8)
 
 
-_op = partial(
-    Op,
-    computes=True,
-    beats_jax=_is_better_as_product,
-    anchors=lambda spec: True,
-    platforms=("cpu",),
-)
+_op = partial(Op, computes=True, anchors=lambda spec: True, on_gpu=())
 conv_p = define(
     _op(
         "conv",
         _conv_type,
         xla.conv,
         _conv_call,
-        on_cpu=_conv_on_cpu,
-        streams=lambda spec: spec.outputs >= _FEW_OUTPUTS,
-        plain=xla.plain_conv,
+        on_cpu=_CONV_ON_CPU,
+        pipelines=lambda spec: spec.outputs >= _FEW_OUTPUTS,
+        xla_on_cpu=xla.conv_on_cpu,
+        in_jax=xla.conv_in_jax,
         example=_example,
     )
 )
@@ -118,8 +255,9 @@ conv_filter_grad_p = define(
         _filter_grad_type,
         xla.filter_grad,
         _filter_grad_call,
-        on_cpu=_filter_grad_on_cpu,
-        plain=xla.plain_filter_grad,
+        on_cpu=_FILTER_GRAD_ON_CPU,
+        xla_on_cpu=xla.filter_grad_on_cpu,
+        in_jax=xla.filter_grad_in_jax,
         full_operands=2,
     )
 )
@@ -137,41 +275,23 @@ def _transposed_filter(spec: Convolution, w: jax.Array) -> jax.Array:
     return jnp.swapaxes(split, at + (not spec.channels_last), at + 2).reshape(w.shape)
 
 
-def _x_from(spec: Convolution, choice: Choice, y: jax.Array, w: jax.Array) -> jax.Array:
-    return bind(conv_p, spec.transposed(), choice, y, _transposed_filter(spec, w))
+def _x_from(spec: Convolution, policy: Policy, y: jax.Array, w: jax.Array) -> jax.Array:
+    return bind(conv_p, spec.transposed(), policy, y, _transposed_filter(spec, w))
 
 
-def _conv_transpose(y: Any, x: Any, w: Any, *, spec: Convolution, implementation: Choice) -> Any:
-    if isinstance(y, ad.Zero):
-        return None, None
-    if ad.is_undefined_primal(x):
-        return sharding.resharded(_x_from(spec, implementation, y, w), x.aval), None
-    dw = bind(conv_filter_grad_p, spec.toward(w.aval.shape, x.shape), implementation, x, y)
-    return None, sharding.resharded(dw, w.aval)
+def _filter_from(spec: Convolution, policy: Policy, y: jax.Array, x: Any, w: Any) -> jax.Array:
+    return bind(conv_filter_grad_p, spec.toward(w.shape, x.shape), policy, x, y)
 
 
-def _filter_grad_transpose(
-    w: Any, x: Any, y: Any, *, spec: Convolution, implementation: Choice
-) -> Any:
-    if isinstance(w, ad.Zero):
-        return None, None
-    if ad.is_undefined_primal(x):
-        return sharding.resharded(_x_from(spec, implementation, y, w), x.aval), None
-    return None, sharding.resharded(bind(conv_p, spec, implementation, x, w), y.aval)
-
-
-def _define_bilinear(primitive: Primitive, transpose: Any) -> None:
-    def f(*operands: jax.Array, spec: Convolution, implementation: Choice) -> jax.Array:
-        return bind(primitive, spec, implementation, *operands)
-
-    ad.defjvp(
-        primitive,
-        lambda da, a, b, **params: f(da, b, **params),
-        lambda db, a, b, **params: f(a, db, **params),
-    )
-    ad.primitive_transposes[primitive] = transpose
-    taylor.FACTORS[primitive] = (0,), (1,)
-
-
-_define_bilinear(conv_p, _conv_transpose)
-_define_bilinear(conv_filter_grad_p, _filter_grad_transpose)
+make_bilinear(
+    conv_p, {0: lambda spec, policy, y, x, w: _x_from(spec, policy, y, w), 1: _filter_from}
+)
+make_bilinear(
+    conv_filter_grad_p,
+    {
+        0: lambda spec, policy, w, x, y: _x_from(spec, policy, y, w),
+        1: lambda spec, policy, w, x, y: bind(conv_p, spec, policy, x, w),
+    },
+)
+remat.saved_as(conv_p, xla.conv)
+remat.saved_as(conv_filter_grad_p, xla.filter_grad)

@@ -32,6 +32,19 @@ class Taps:
     def count(self) -> int:
         return (self.pad_low + self.spaced + self.pad_high - self.span) // self.stride + 1
 
+    @property
+    def used(self) -> range:
+        """The taps from the first to the last that can meet x, and not only its padding."""
+        first = -(((self.count - 1) * self.stride - self.pad_low) // self.dilation)
+        last = (self.pad_low + self.spaced - 1) // self.dilation
+        return range(max(first, 0), min(last + 1, self.taps)) or range(self.taps)
+
+    def cropped(self) -> "Taps":
+        """The same axis with only those."""
+        before, after = self.used.start, self.taps - self.used.stop
+        low, high = self.pad_low - before * self.dilation, self.pad_high - after * self.dilation
+        return dataclasses.replace(self, taps=len(self.used), pad_low=low, pad_high=high)
+
     def transposed(self) -> "Taps":
         """The axis that leads from y back to x, with the filter reversed."""
         low = self.span - 1 - self.pad_low
@@ -71,13 +84,20 @@ class Convolution(Spec):
 
     @property
     def is_matrix_product(self) -> bool:
-        """Whether it is dense, and its windows lie side by side in x or in y."""
-        return self.is_dense and (self.cuts_patches or self.transposed().cuts_patches)
+        """Whether it mixes all its channels, and its windows lie side by side in x or in y."""
+        mixes_all = self.groups == 1 and self.inputs * self.outputs > 1
+        return mixes_all and (self.cuts_patches or self.transposed().cuts_patches)
+
+    @property
+    def has_one_window(self) -> bool:
+        """In x or in y, as a classifier's last layer has."""
+        return all(a.count == 1 for a in self.axes) or all(a.size == 1 for a in self.axes)
 
     @property
     def cuts_patches(self) -> bool:
         return all(
-            a.spacing == 1 and (a.taps == 1 or (a.dilation == 1 and a.taps == a.stride))
+            (a.spacing == 1 or a.size == 1)
+            and (a.taps == 1 or (a.dilation == 1 and (a.taps == a.stride or a.count == 1)))
             for a in self.axes
         )
 
@@ -85,9 +105,6 @@ class Convolution(Spec):
         extents = [getattr(axis, extent) for axis in self.axes]
         rest = [*extents, channels] if self.channels_last else [channels, *extents]
         return (*batch[: self.batch_rank], *rest)
-
-    def x_shape(self, batch: tuple[int, ...]) -> tuple[int, ...]:
-        return self._shape(batch, "size", self.groups * self.inputs)
 
     def y_shape(self, batch: tuple[int, ...]) -> tuple[int, ...]:
         return self._shape(batch, "count", self.groups * self.outputs)

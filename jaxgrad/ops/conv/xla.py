@@ -151,16 +151,8 @@ def _filter_grad(version: Version, spec: Convolution, x: jax.Array, y: jax.Array
     return jax.linear_transpose(partial(_batched, version, spec, x), like)(y)[0]
 
 
-def _for_the_platform(
-    f: Callable[..., jax.Array], spec: Convolution, *operands: jax.Array
-) -> jax.Array:
-    return lax.platform_dependent(
-        *operands, cpu=partial(f, _on_cpu, spec), default=partial(f, _by_lax, spec)
-    )
-
-
-conv = partial(_for_the_platform, _batched)
-filter_grad = partial(_for_the_platform, _filter_grad)
+conv, conv_on_cpu = partial(_batched, _by_lax), partial(_batched, _on_cpu)
+filter_grad, filter_grad_on_cpu = partial(_filter_grad, _by_lax), partial(_filter_grad, _on_cpu)
 
 
 def _for_this_machine(
@@ -170,5 +162,5 @@ def _for_this_machine(
     return f(_on_cpu if jax.default_backend() == "cpu" else _by_lax, spec, *operands)
 
 
-plain_conv = partial(_for_this_machine, _batched)
-plain_filter_grad = partial(_for_this_machine, _filter_grad)
+conv_in_jax = partial(_for_this_machine, _batched)
+filter_grad_in_jax = partial(_for_this_machine, _filter_grad)

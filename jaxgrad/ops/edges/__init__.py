@@ -11,11 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxgrad._base import arguments
-from jaxgrad._base.config import Choice, Implementation, resolve
+from jaxgrad._base.config import Implementation, Policy, resolve
 from jaxgrad._core import sharding
-from jaxgrad._core.primitive import bind
+from jaxgrad._core.checked_ids import checked_ids
 from jaxgrad.ops.edges.primitives import segment_sum_p
 from jaxgrad.ops.edges.spec import Edges, as_ids
+from jaxgrad.ops.primitive import bind
+
+__all__ = ["segment_sum"]
 
 _NAME = "segment_sum"
 
@@ -98,7 +101,7 @@ def _clips(mode: Any) -> bool:
 
 @arguments.staged(arrays=2)
 def _segment_sum(
-    data: jax.Array, ids: jax.Array, segments: int, are_sorted: bool, clips: bool, choice: Choice
+    data: jax.Array, ids: jax.Array, segments: int, are_sorted: bool, clips: bool, policy: Policy
 ) -> jax.Array:
     if not jnp.issubdtype(data.dtype, jnp.number):
         raise TypeError(f"{_NAME}: data must be numbers, got {data.dtype}")
@@ -115,5 +118,6 @@ def _segment_sum(
         data = jnp.broadcast_to(data, (*ids.shape, *row)).reshape(ids.size, *row)
         ids = sharding.flattened(ids)
     spec = Edges(0, ids.size, segments, are_sorted=are_sorted, reproducible=True)
+    ids = checked_ids(policy, ids, (segments, *row), 0)
     ids = lax.expand_dims(as_ids(ids, segments, clips), range(1, data.ndim))
-    return bind(segment_sum_p, spec, choice, data, ids)
+    return bind(segment_sum_p, spec, policy, data, ids)

@@ -14,21 +14,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.interpreters import ad
 
-from jaxgrad._base.config import Choice, resolve
-from jaxgrad._core import preference, sharding, taylor
+from jaxgrad._base.config import Policy, resolve
+from jaxgrad._core import rules, sharding
 from jaxgrad._core.op import Op, replaced
-from jaxgrad._core.preference import Use, Verdict
-from jaxgrad._core.primitive import bind, define, define_linear
+from jaxgrad._core.rules import Rule, Runs, Use
 from jaxgrad._native.call import Buffer, KernelCall, attributes
 from jaxgrad.ops.edges import xla
 from jaxgrad.ops.edges.spec import Edges
+from jaxgrad.ops.primitive import bind, define, define_linear, make_bilinear
 
 # ---- Kernel call
 
 # With this much more than the least scratch, a GPU sorts even a few ids in the fewest rounds.
 _SPARE_BYTES = 4 << 10
+# The bounds of xla_ffi/cpu/edges/tables.cc.
+_NARROW_ROW, _PART_ELEMENTS, _MOST_PARTS = 4, 16 << 10, 64
 
 
 def _rows(spec: Edges, x: Any, count: int | None = None) -> Buffer:
@@ -57,7 +58,18 @@ def _sum_call(spec: Edges, x: Any, *rest: Any) -> KernelCall:
         (_rows(spec, x, spec.segments),),
         attributes(outside=spec.outside),
         least + _SPARE_BYTES,
+        cuda_bytes=max(least - _room_for_tables(spec, x), 0) if len(rest) == 1 else 0,
     )
+
+
+def _room_for_tables(spec: Edges, x: Any) -> Any:
+    """A CPU sums narrow rows with no sort, into a table of doubles for each part of them."""
+    *batch, _, groups, width = _rows(spec, x).shape
+    if groups * width > _NARROW_ROW or x.dtype.itemsize > 4:
+        return math.inf
+    parts = min(x.size // _PART_ELEMENTS + 1, _MOST_PARTS)
+    # Each example has room for a table's margins, since each may be on a device of its own.
+    return parts * math.prod(batch) * 8 * (spec.segments * groups * width + 64)
 
 
 def _take_call(spec: Edges, y: Any, ids: Any) -> KernelCall:
@@ -85,10 +97,6 @@ _SMALL_TABLE, _EDGES_PER_ROW, _AWKWARD_ROWS = 32 << 10, 64, range(5, 16)
 # With more segments than this for each edge, the time goes into writing zeros.
 _SPARSE = 4
 
-_NARROW = Verdict(False, "XLA is quicker on narrow rows")
-_MOSTLY_EMPTY = Verdict(False, "most segments are empty")
-_ONE_THREAD = Verdict(True, "XLA adds on one thread")
-
 
 def _is_sparse(use: Use) -> bool:
     return bool(use.spec.segments > _SPARSE * use.call.operands[1].shape[-1])
@@ -100,45 +108,82 @@ def _are_wide(use: Use, least: int) -> bool:
     return groups * width >= (least // 2 if is_large else least)
 
 
-def _sum_on_cpu(use: Use) -> Verdict:
-    (data, _), segments = use.call.operands, use.spec.segments
+def _has_awkward_rows(use: Use) -> bool:
+    return use.call.operands[0].shape[-1] in _AWKWARD_ROWS
+
+
+def _fits_a_table(use: Use) -> bool:
+    data, segments = use.call.operands[0], use.spec.segments
     *_, count, _, width = data.shape
-    if use.call.nbytes < preference.MIN_BYTES:
-        return preference.TOO_SMALL
-    if _is_sparse(use):
-        return _MOSTLY_EMPTY
-    if _are_wide(use, _WIDE_DATA):
-        return _ONE_THREAD
-    if data.dtype.itemsize == 2 and width not in _AWKWARD_ROWS:
-        return Verdict(True, "XLA would first widen every row")
-    has_table = segments * width <= _SMALL_TABLE and count >= _EDGES_PER_ROW * segments
-    if has_table and data.dtype == jnp.float32 and width not in _AWKWARD_ROWS:
-        return _ONE_THREAD
-    return _NARROW
+    fits = segments * width <= _SMALL_TABLE and count >= _EDGES_PER_ROW * segments
+    return fits and data.dtype == jnp.float32 and not _has_awkward_rows(use)
 
 
-def _messages_on_cpu(use: Use) -> Verdict:
-    if not _are_wide(use, _WIDE_MESSAGES):
-        return _NARROW
-    if _is_sparse(use):
-        return _MOSTLY_EMPTY
-    verdict = preference.nearly_always(use)
-    return Verdict(True, "XLA would build every message") if verdict.kernel else verdict
+_NOT_AWKWARD = f"in rows that are not of {_AWKWARD_ROWS[0]} to {_AWKWARD_ROWS[-1]}"
+_NARROW = Rule("narrow", Runs.AS_WRITTEN, "XLA is quicker on narrow rows")
+_MOSTLY_EMPTY = Rule(
+    "mostly_empty",
+    Runs.AS_WRITTEN,
+    "most segments are empty",
+    f"Over {_SPARSE} segments for each id",
+    _is_sparse,
+)
+_SUM_ON_CPU = (
+    rules.SMALL,
+    _MOSTLY_EMPTY,
+    Rule(
+        "one_thread",
+        Runs.KERNEL,
+        "XLA adds on one thread",
+        f"Rows of {_WIDE_DATA} elements or more, or of half as many with {_MANY_EDGES:,} ids; or a "
+        f"float32 result of up to {_SMALL_TABLE:,} elements with {_EDGES_PER_ROW} ids for each "
+        f"segment, {_NOT_AWKWARD}",
+        lambda use: _are_wide(use, _WIDE_DATA) or _fits_a_table(use),
+    ),
+    Rule(
+        "widens",
+        Runs.KERNEL,
+        "XLA would first widen every row",
+        f"Half precision, {_NOT_AWKWARD}",
+        lambda use: use.call.operands[0].dtype.itemsize == 2 and not _has_awkward_rows(use),
+    ),
+    _NARROW,
+)
+_SUM_ON_GPU = (
+    Rule(
+        "atomics",
+        Runs.KERNEL,
+        "XLA adds with atomics, so its runs differ",
+        "A direct call, whatever was measured",
+        lambda use: use.spec.reproducible,
+        for_speed=False,
+    ),
+    rules.AT_THE_LIMIT,
+)
+_TAKE_ON_CPU = (Rule("gathers", Runs.AS_WRITTEN, "XLA gathers rows well, and can fuse that"),)
+_MESSAGES_ON_CPU = (
+    _NARROW.where(
+        f"Rows under {_WIDE_MESSAGES} elements, or under half as many with {_MANY_EDGES:,} edges",
+        lambda use: not _are_wide(use, _WIDE_MESSAGES),
+    ),
+    _MOSTLY_EMPTY,
+    rules.SMALL_LOOP,
+    rules.SLICED,
+    Rule("builds_messages", Runs.KERNEL, "XLA would build every message"),
+)
+_DOTS_ON_CPU = (
+    Rule(
+        "narrow_weights",
+        Runs.AS_WRITTEN,
+        _NARROW.reason,
+        f"Each weight covers under {_AWKWARD_ROWS.start} elements",
+        lambda use: use.call.operands[0].shape[-1] < _AWKWARD_ROWS.start,
+    ),
+    *_MESSAGES_ON_CPU,
+)
 
 
-def _dots_on_cpu(use: Use) -> Verdict:
-    return (
-        _messages_on_cpu(use) if use.call.operands[0].shape[-1] >= _AWKWARD_ROWS.start else _NARROW
-    )
-
-
-def _sum_on_gpu(use: Use) -> Verdict:
-    if use.spec.reproducible:
-        return Verdict(True, "XLA adds with atomics, so its runs differ", for_speed=False)
-    return preference.at_the_limit(use)
-
-
-# ---- Rules
+# ---- Primitives
 
 
 def _type(spec: Edges, x: ShapedArray, shape: tuple[int, ...], rows: Any = None) -> ShapedArray:
@@ -190,8 +235,8 @@ segment_sum_p, segment_sum_grad_p = define_linear(
         _sum_type,
         xla.segment_sum,
         _sum_call,
-        on_cpu=_sum_on_cpu,
-        on_gpu=_sum_on_gpu,
+        on_cpu=_SUM_ON_CPU,
+        on_gpu=_SUM_ON_GPU,
         example=_segment_sum_example,
     ),
     _op(
@@ -200,7 +245,7 @@ segment_sum_p, segment_sum_grad_p = define_linear(
         xla.take,
         _take_call,
         computes=False,
-        on_cpu=lambda use: Verdict(False, "XLA gathers rows well, and can fuse that"),
+        on_cpu=_TAKE_ON_CPU,
     ),
 )
 messages_p = define(
@@ -209,55 +254,35 @@ messages_p = define(
         _sum_type,
         xla.messages,
         _sum_call,
-        on_cpu=_messages_on_cpu,
+        on_cpu=_MESSAGES_ON_CPU,
+        with_mask=xla.masked_messages,
         example=_messages_example,
     )
 )
 messages_grad_p = define(
-    _op("messages_grad", _dots_type, xla.dots, _dots_call, on_cpu=_dots_on_cpu)
+    _op("messages_grad", _dots_type, xla.dots, _dots_call, on_cpu=_DOTS_ON_CPU)
 )
 
 
-def _x_from(spec: Edges, choice: Choice, y: Any, receivers: Any, senders: Any, *w: Any) -> Any:
-    return bind(messages_p, spec.reversed(), choice, y, senders, receivers, *w)
-
-
-def _messages_transpose(y: Any, x: Any, *rest: Any, spec: Edges, implementation: Choice) -> Any:
-    if isinstance(y, ad.Zero):
-        return [None] * (1 + len(rest))
-    if ad.is_undefined_primal(x):
-        dx = _x_from(spec, implementation, y, *rest)
-        return sharding.resharded(dx, x.aval), *[None] * len(rest)
-    dw = bind(messages_grad_p, spec, implementation, x, *rest[:2], y)
-    return None, None, None, sharding.resharded(dw, rest[2].aval)
-
-
-def _dots_transpose(
-    w: Any, x: Any, receivers: Any, senders: Any, y: Any, *, spec: Edges, implementation: Choice
+def _x_from(
+    spec: Edges, policy: Policy, y: Any, _: Any, receivers: Any, senders: Any, *w: Any
 ) -> Any:
-    if isinstance(w, ad.Zero):
-        return [None] * 4
-    if ad.is_undefined_primal(x):
-        dx = _x_from(spec, implementation, y, receivers, senders, w)
-        return sharding.resharded(dx, x.aval), None, None, None
-    dy = bind(messages_p, spec, implementation, x, receivers, senders, w)
-    return None, None, None, sharding.resharded(dy, y.aval)
+    return bind(messages_p, spec.reversed(), policy, y, senders, receivers, *w)
 
 
-def _jvp_rule(
-    primitive: Any, primals: Any, tangents: Any, *, spec: Edges, implementation: Choice
-) -> Any:
-    """The factors are the first operand and any fourth."""
-    result, terms = bind(primitive, spec, implementation, *primals), []
-    for i, own in ((0, spec.linear()), (3, spec)):
-        if i < len(primals) and not isinstance(tangents[i], ad.Zero):
-            terms += [
-                bind(primitive, own, implementation, *replaced(tuple(primals), i, tangents[i]))
-            ]
-    return result, sum(terms[1:], terms[0])
-
-
-for _primitive, _transpose in (messages_p, _messages_transpose), (messages_grad_p, _dots_transpose):
-    ad.primitive_jvps[_primitive] = partial(_jvp_rule, _primitive)
-    ad.primitive_transposes[_primitive] = _transpose
-    taylor.FACTORS[_primitive] = (0,), (3,)
+make_bilinear(
+    messages_p,
+    {
+        0: _x_from,
+        3: lambda spec, policy, y, *given: bind(messages_grad_p, spec, policy, *given[:3], y),
+    },
+    Edges.linear,
+)
+make_bilinear(
+    messages_grad_p,
+    {
+        0: lambda spec, policy, w, *given: _x_from(spec, policy, given[3], *given[:3], w),
+        3: lambda spec, policy, w, *given: bind(messages_p, spec, policy, *given[:3], w),
+    },
+    Edges.linear,
+)

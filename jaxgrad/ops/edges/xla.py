@@ -1,5 +1,6 @@
 """The XLA versions of the ops along edges: gathers and scatters."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,14 @@ def messages(
     for w in weights:
         terms *= _wide(w)
     return segment_sum(spec, terms, receivers).astype(x.dtype)
+
+
+def masked_messages(
+    spec: Edges, x: jax.Array, receivers: jax.Array, senders: jax.Array, *weights: jax.Array
+) -> jax.Array:
+    """A product with a mask is exact as it is, and widening the mask would hide it from XLA."""
+    terms = math.prod(weights, start=take(spec, x, senders, spec.outside))
+    return segment_sum(spec, terms, receivers)
 
 
 def dots(

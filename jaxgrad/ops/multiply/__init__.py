@@ -8,13 +8,15 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxgrad._base import arguments
-from jaxgrad._base.config import Choice, Implementation, resolve
+from jaxgrad._base.config import Implementation, Policy, resolve
 from jaxgrad._core import sharding
-from jaxgrad._core.decision import without_kernel
-from jaxgrad._core.primitive import bind
+from jaxgrad._dispatch.decision import refuse_kernel
 from jaxgrad._native.call import INEXACT
 from jaxgrad.ops.multiply import derivatives  # noqa: F401 (it registers the rules)
 from jaxgrad.ops.multiply.primitives import Product, Sums, Term, multiply_grad_p, multiply_p
+from jaxgrad.ops.primitive import bind
+
+__all__ = ["mul", "mul_conj", "mul_grad", "multiply"]
 
 
 class _Multiply(jnp.ufunc):
@@ -141,23 +143,23 @@ def _as_factor(x: jax.Array, dtype: Any, ndim: int) -> jax.Array:
 
 
 @arguments.staged(arrays=2)
-def _multiply(x: jax.Array, y: jax.Array, conjugate: bool, choice: Choice) -> jax.Array:
+def _multiply(x: jax.Array, y: jax.Array, conjugate: bool, policy: Policy) -> jax.Array:
     function = "mul_conj" if conjugate else "multiply"
     product = _product_type(x, y, function)
     arguments.check_size(product.shape, product.dtype, function, "the broadcast of x and y")
     if product.dtype not in INEXACT:
-        without_kernel(function, f"there is no kernel for {product.dtype}", choice)
+        refuse_kernel(function, f"there is no kernel for {product.dtype}", policy)
         return jnp.multiply(x, y)
 
     spec = Product(False, conjugate and jnp.iscomplexobj(y), product.weak_type)
     factors = [_as_factor(factor, product.dtype, product.ndim) for factor in (x, y)]
     mask = next((factor for factor in (x, y) if factor.dtype == jnp.bool_), None)
     if mask is None:
-        return bind(multiply_p, spec, choice, *factors)
+        return bind(multiply_p, spec, policy, *factors)
     # XLA turns a product with a mask into a select, so that False * NaN is 0. Programs rely on it.
-    if choice != "kernel":
+    if policy != "kernel":
         return jnp.multiply(x, jnp.conj(y) if spec.conjugate_y else y)
-    result = bind(multiply_p, spec, choice, *factors)
+    result = bind(multiply_p, spec, policy, *factors)
     if jnp.iscomplexobj(result):
         return result
     return jnp.where(mask, result, 0)
@@ -165,7 +167,7 @@ def _multiply(x: jax.Array, y: jax.Array, conjugate: bool, choice: Choice) -> ja
 
 @arguments.staged(arrays=3)
 def _mul_grad(
-    x: jax.Array, y: jax.Array, dout: jax.Array, conjugate: bool, choice: Choice
+    x: jax.Array, y: jax.Array, dout: jax.Array, conjugate: bool, policy: Policy
 ) -> tuple[jax.Array, jax.Array]:
     product = _product_type(x, y, "mul_grad")
     if dout.shape != product.shape:
@@ -181,7 +183,7 @@ def _mul_grad(
         Term.toward(factor, dout, conjugate_factor=conjugate and jnp.iscomplexobj(other))
         for factor, other in (factors, factors[::-1])
     )
-    dx, dy = bind(multiply_grad_p, Sums(tuple(terms)), choice, dout, *factors[::-1])
+    dx, dy = bind(multiply_grad_p, Sums(tuple(terms)), policy, dout, *factors[::-1])
 
     def like(gradient: jax.Array, factor: jax.Array) -> jax.Array:
         own = jnp.issubdtype(factor.dtype, jnp.inexact) and not jax.typeof(factor).weak_type

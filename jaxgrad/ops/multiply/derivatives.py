@@ -16,9 +16,8 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
-from jaxgrad._base.config import Choice
+from jaxgrad._base.config import Policy
 from jaxgrad._core import sharding, taylor
-from jaxgrad._core.primitive import bind
 from jaxgrad.ops.multiply.primitives import (
     Product,
     Sums,
@@ -28,6 +27,7 @@ from jaxgrad.ops.multiply.primitives import (
     multiply_p,
     multiply_tangent_p,
 )
+from jaxgrad.ops.primitive import bind
 
 
 def _total(parts: Sequence[Any], like: jax.Array) -> Any:
@@ -36,23 +36,23 @@ def _total(parts: Sequence[Any], like: jax.Array) -> Any:
     return reduce(lax.add, present) if present else ad.Zero(jax.typeof(like).to_tangent_aval())
 
 
-def _tangent(spec: Product, choice: Choice, x: Any, y: Any, dx: Any, dy: Any) -> jax.Array | None:
+def _tangent(spec: Product, policy: Policy, x: Any, y: Any, dx: Any, dy: Any) -> jax.Array | None:
     if isinstance(dx, ad.Zero):
-        return None if isinstance(dy, ad.Zero) else bind(multiply_p, spec, choice, x, dy)
+        return None if isinstance(dy, ad.Zero) else bind(multiply_p, spec, policy, x, dy)
     if isinstance(dy, ad.Zero):
-        return bind(multiply_p, spec, choice, dx, y)
-    return bind(multiply_tangent_p, spec, choice, x, y, dx, dy)
+        return bind(multiply_p, spec, policy, dx, y)
+    return bind(multiply_tangent_p, spec, policy, x, y, dx, dy)
 
 
 def _multiply_jvp_rule(
-    primals: Any, tangents: Any, *, spec: Product, implementation: Choice
+    primals: Any, tangents: Any, *, spec: Product, implementation: Policy
 ) -> Any:
     result = bind(multiply_p, spec, implementation, *primals)
     return result, _total([_tangent(spec, implementation, *primals, *tangents)], result)
 
 
 def _multiply_tangent_jvp_rule(
-    primals: Any, tangents: Any, *, spec: Product, implementation: Choice
+    primals: Any, tangents: Any, *, spec: Product, implementation: Policy
 ) -> Any:
     (x, y, dx, dy), (tx, ty, tdx, tdy) = primals, tangents
     result = bind(multiply_tangent_p, spec, implementation, *primals)
@@ -61,7 +61,7 @@ def _multiply_tangent_jvp_rule(
 
 
 def _multiply_grad_jvp_rule(
-    primals: Any, tangents: Any, *, spec: Sums, implementation: Choice
+    primals: Any, tangents: Any, *, spec: Sums, implementation: Policy
 ) -> Any:
     (dout, *factors), (ddout, *dfactors) = primals, tangents
     results = bind(multiply_grad_p, spec, implementation, *primals)
@@ -82,34 +82,34 @@ def _multiply_grad_jvp_rule(
 
 
 def _wanted_sums(
-    choice: Choice, dout: jax.Array, wanted: Sequence[tuple[Term, jax.Array] | None]
+    policy: Policy, dout: jax.Array, wanted: Sequence[tuple[Term, jax.Array] | None]
 ) -> list[Any]:
     """One call for the (term, factor) pairs that are wanted, and None for the others."""
     pairs = [pair for pair in wanted if pair is not None]
     if not pairs:
         return [None] * len(wanted)
     terms, factors = zip(*pairs, strict=True)
-    results = iter(bind(multiply_grad_p, Sums(terms), choice, dout, *factors))
+    results = iter(bind(multiply_grad_p, Sums(terms), policy, dout, *factors))
     return [None if pair is None else next(results) for pair in wanted]
 
 
 # The operands are (x, y), or (x, y, dx, dy) for a tangent. Either way, each is multiplied by the
 # one in the mirrored place, so one rule serves both.
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _product(spec: Product, choice: Choice, *operands: jax.Array) -> jax.Array:
-    return bind(multiply_p if len(operands) == 2 else multiply_tangent_p, spec, choice, *operands)
+def _product(spec: Product, policy: Policy, *operands: jax.Array) -> jax.Array:
+    return bind(multiply_p if len(operands) == 2 else multiply_tangent_p, spec, policy, *operands)
 
 
-def _product_fwd(spec: Product, choice: Choice, *operands: CustomVJPPrimal) -> Any:
+def _product_fwd(spec: Product, policy: Policy, *operands: CustomVJPPrimal) -> Any:
     # The residuals' structure says which gradients are wanted.
     residuals = [
         (own.value, other.value) if own.perturbed else None
         for own, other in zip(operands, operands[::-1], strict=True)
     ]
-    return _product.fun(spec, choice, *(x.value for x in operands)), residuals
+    return _product.fun(spec, policy, *(x.value for x in operands)), residuals
 
 
-def _product_bwd(spec: Product, choice: Choice, residuals: Any, dout: jax.Array) -> Any:
+def _product_bwd(spec: Product, policy: Policy, residuals: Any, dout: jax.Array) -> Any:
     """Re(dout conj(x) c(y)) = Re(conj(dout) x conj(c(y))), so conjugating x turns over the rest."""
 
     def wanted(residual: Any, conjugated: bool) -> tuple[Term, jax.Array] | None:
@@ -120,14 +120,14 @@ def _product_bwd(spec: Product, choice: Choice, residuals: Any, dout: jax.Array)
         return Term.toward(own, dout, conjugate_dout=conjugated, conjugate_factor=differ), other
 
     conjugated = itertools.cycle((spec.conjugate_x, spec.conjugate_y))
-    return tuple(_wanted_sums(choice, dout, list(map(wanted, residuals, conjugated))))
+    return tuple(_wanted_sums(policy, dout, list(map(wanted, residuals, conjugated))))
 
 
 _product.defvjp(_product_fwd, _product_bwd, symbolic_zeros=True)
 
 
 def _product_transpose_rule(
-    dout: Any, *operands: Any, spec: Product, implementation: Choice
+    dout: Any, *operands: Any, spec: Product, implementation: Policy
 ) -> Any:
     if isinstance(dout, ad.Zero):
         return [None] * len(operands)
@@ -143,7 +143,7 @@ def _product_transpose_rule(
 
 
 def _multiply_grad_transpose_rule(
-    cotangents: Any, dout: Any, *factors: Any, spec: Sums, implementation: Choice
+    cotangents: Any, dout: Any, *factors: Any, spec: Sums, implementation: Policy
 ) -> Any:
     """Each term's pairing is Re(sum(r c(dout) c(factor))), which is linear in all three."""
     live = [

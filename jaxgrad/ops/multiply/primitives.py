@@ -6,6 +6,7 @@ Below, c(x) is x or its conjugate.
 import dataclasses
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -14,12 +15,12 @@ from jax import lax
 from jax.core import ShapedArray
 
 from jaxgrad._base.arguments import is_static
-from jaxgrad._base.config import Choice, resolve
+from jaxgrad._base.config import Policy, resolve
 from jaxgrad._core import sharding, sums
 from jaxgrad._core.op import Op, Spec, inserted
-from jaxgrad._core.primitive import bind, define, define_composite
 from jaxgrad._native.call import Buffer, KernelCall, accumulator, attributes, scratch_for_sums
-from jaxgrad.ops.multiply import preferences
+from jaxgrad.ops.multiply import dispatch
+from jaxgrad.ops.primitive import bind, define, define_composite
 
 
 @dataclass(frozen=True)
@@ -108,22 +109,27 @@ def _multiply_xla(spec: Product, x: jax.Array, y: jax.Array) -> jax.Array:
     return _times(x, y, spec.conjugate_x, spec.conjugate_y)
 
 
-def _multiply_plain(spec: Product, x: jax.Array, y: jax.Array) -> jax.Array:
+def _multiply_in_jax(spec: Product, x: jax.Array, y: jax.Array) -> jax.Array:
     """The same values. JAX's gradient of this carries its sums in float32."""
     product = _product_of(x, y)
     wide = (sums.widen(z, product.shape, _unsharded_axes(product)) for z in (x, y))
     return _multiply_xla(spec, *wide).astype(product.dtype)
 
 
-def _multiply_grad_xla(spec: Sums, dout: jax.Array, *factors: jax.Array) -> list[jax.Array]:
+def _multiply_grad_xla(
+    spec: Sums, dout: jax.Array, *factors: jax.Array, masked: bool = False
+) -> list[jax.Array]:
+    """A product with a mask is exact as it is, and widening the mask would hide it from XLA."""
+
     def gradient(term: Term, factor: jax.Array, is_second: bool) -> jax.Array:
-        x, y = (z.astype(accumulator(z.dtype)) for z in (dout, factor))
+        x, y = (z if masked else z.astype(accumulator(z.dtype)) for z in (dout, factor))
         # In jnp's order, so that the program is the same wherever the sums are.
         products = (
             _times(y, x, term.conjugate_factor, term.conjugate_dout)
             if is_second
             else _times(x, y, term.conjugate_dout, term.conjugate_factor)
         )
+        products = products.astype(accumulator(products.dtype))
         axes = [axis for axis, summed in enumerate(term.summed) if summed]
         channels = _unsharded_axes(dout)
         totals = sums.widened(products.real if term.real else products, axes, dout.dtype, channels)
@@ -152,7 +158,7 @@ def _multiply_grad_call(spec: Sums, *operands: Any) -> KernelCall:
     )
 
 
-# ---- Rules
+# ---- Primitives
 
 
 def _type(result: Buffer, weak_type: bool, *operands: ShapedArray) -> ShapedArray:
@@ -176,10 +182,10 @@ def _multiply_tangent_type(
     return _type(_product_of(_product_of(dx, y), _product_of(x, dy)), spec.weak_type, x, y, dx, dy)
 
 
-def _multiply_tangent(spec: Product, choice: Choice, x: Any, y: Any, dx: Any, dy: Any) -> jax.Array:
+def _multiply_tangent(spec: Product, policy: Policy, x: Any, y: Any, dx: Any, dy: Any) -> jax.Array:
     """c(dx) c(y) + c(x) c(dy). It is one primitive so that it transposes to one call."""
-    choice = "kernel" if choice == "kernel" else "xla"  # XLA fuses the three steps into one.
-    return bind(multiply_p, spec, choice, dx, y) + bind(multiply_p, spec, choice, x, dy)
+    policy = "kernel" if policy == "kernel" else "xla"  # XLA fuses the three steps into one.
+    return bind(multiply_p, spec, policy, dx, y) + bind(multiply_p, spec, policy, x, dy)
 
 
 def _terms_apart(spec: Sums) -> list[tuple[Sums, tuple[int, ...]]]:
@@ -197,11 +203,12 @@ multiply_p = define(
         _multiply_xla,
         _multiply_call,
         computes=True,
-        on_cpu=preferences.product_on_cpu,
-        gains_backward=preferences.has_large_gradient,
-        multiplies=True,
+        on_cpu=dispatch.PRODUCT_ON_CPU,
+        gains_backward=dispatch.has_large_gradient,
+        with_mask=_multiply_xla,
         full_operands=0,
-        plain=_multiply_plain,
+        in_jax=_multiply_in_jax,
+        in_jax_shards=True,
         example=_example,
     )
 )
@@ -212,9 +219,9 @@ multiply_grad_p = define(
         _multiply_grad_xla,
         _multiply_grad_call,
         computes=True,
-        on_cpu=preferences.sums_on_cpu,
-        on_gpu=preferences.sums_on_gpu,
-        multiplies=True,
+        on_cpu=dispatch.SUMS_ON_CPU,
+        on_gpu=dispatch.SUMS_ON_GPU,
+        with_mask=partial(_multiply_grad_xla, masked=True),
         multiple_results=True,
         parts=_terms_apart,
     )

@@ -8,12 +8,22 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxgrad._base import arguments
-from jaxgrad._base.config import Choice, Implementation, resolve
-from jaxgrad._core.primitive import bind
+from jaxgrad._base.config import Implementation, Policy, resolve
 from jaxgrad._native.call import accumulator
 from jaxgrad.ops.pool import calls
 from jaxgrad.ops.pool.primitives import avg_pool_p
 from jaxgrad.ops.pool.windows import Pooling
+from jaxgrad.ops.primitive import bind
+
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "avg_pool",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+]
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
@@ -245,7 +255,7 @@ def _adaptive_pool(
 
 
 @arguments.staged(arrays=1)
-def _pool(x: jax.Array, request: calls.Sliding | calls.Binned, choice: Choice) -> jax.Array:
+def _pool(x: jax.Array, request: calls.Sliding | calls.Binned, policy: Policy) -> jax.Array:
     x, first, windows = calls.placed(x, request)
     function, spec, argument = request.function, Pooling(first, windows), "output_size"
     if isinstance(request, calls.Sliding):
@@ -255,11 +265,11 @@ def _pool(x: jax.Array, request: calls.Sliding | calls.Binned, choice: Choice) -
     if not spec.axes and spec.divisor in (0, 1):
         return x
     if len(spec.axes) < 2 or max(w.overlap for _, w in spec.axes) < _OVERLAP_FOR_OWN_CALL:
-        return bind(avg_pool_p, spec, choice, x)
+        return bind(avg_pool_p, spec, policy, x)
     means, divisor = x.astype(accumulator(x.dtype)), spec.divisor
     for axis, along in spec.axes:
         means = bind(
-            avg_pool_p, Pooling(axis, (along,), spec.count_padding, divisor), choice, means
+            avg_pool_p, Pooling(axis, (along,), spec.count_padding, divisor), policy, means
         )
         divisor = 1 if divisor else 0
     return means.astype(x.dtype)

@@ -147,14 +147,15 @@ def _sliding_windows(request: Sliding, axis: int, size: int) -> Windows:
     window, stride = request.sizes[axis], request.strides[axis]
     low, high = _padding_of(request, axis, size)
     room = low + size + high - window
-    if not request.is_flax and is_static(room) and (room < 0 or size == 0):
+    overhangs = request.ceil_mode and not isinstance(request.pads, str)
+    least = 1 - stride if overhangs else 0
+    if not request.is_flax and is_static(room) and (room < least or size == 0):
         raise ValueError(
             f"{request.function}: kernel_size {window} does not fit an axis of {size} "
             f"with padding {(low, high)}"
         )
     count = room // stride + 1
-    if request.ceil_mode and not isinstance(request.pads, str):
-        # One more window may overhang, but it must start before the input ends.
+    if overhangs:  # One more window may, but it must start before the input ends.
         count = jax.core.min_dim(-(-room // stride) + 1, -(-(low + size) // stride))
     return Windows(size, jax.core.max_dim(count, 0), window, stride, low, high)
 

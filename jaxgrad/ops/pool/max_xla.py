@@ -18,7 +18,7 @@ from jax import lax
 from jaxgrad._base.arguments import is_static
 from jaxgrad._core.sums import padded
 from jaxgrad._native.call import accumulator
-from jaxgrad.ops.pool.windows import Maxima, Windows
+from jaxgrad.ops.pool.windows import Maxima, Windows, along_every_axis
 
 # So many steps are written out, which XLA fuses into one loop. More are a loop of their own.
 _FEW_STEPS = 27
@@ -152,15 +152,30 @@ def chosen(spec: Maxima, x: jax.Array, indices: jax.Array) -> jax.Array:
     return jnp.where(indices < 0, 0, picked.reshape(indices.shape))
 
 
+def gathered(spec: Maxima, dx: jax.Array, x: jax.Array) -> jax.Array:
+    """JAX's own tangent of `reduce_window`."""
+    every = along_every_axis(enumerate(spec.windows, spec.axis), x.shape)
+    return lax.select_and_gather_add_p.bind(
+        dx,
+        x,
+        select_prim=lax.ge_p,
+        window_dimensions=tuple(w.window for w in every),
+        window_strides=tuple(w.stride for w in every),
+        padding=tuple((w.pad_low, w.pad_high) for w in every),
+        base_dilation=(1,) * x.ndim,
+        window_dilation=(1,) * x.ndim,
+    )
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def plain_pool(spec: Maxima, x: jax.Array) -> list[jax.Array]:
+def pool_in_jax(spec: Maxima, x: jax.Array) -> list[jax.Array]:
     """As `pool`, with `pool_grad` for its gradient."""
     return pool(spec, x)
 
 
-@plain_pool.defjvp
-def _plain_pool_jvp(spec: Maxima, primals: Any, tangents: Any) -> Any:
-    maxima, indices = plain_pool(dataclasses.replace(spec, indices=True), *primals)
+@pool_in_jax.defjvp
+def _pool_in_jax_jvp(spec: Maxima, primals: Any, tangents: Any) -> Any:
+    maxima, indices = pool_in_jax(dataclasses.replace(spec, indices=True), *primals)
     if _are_few(math.prod(w.most_holders() for w in spec.windows)):
         gradient = jax.named_scope("jaxgrad_max_pool_grad")(partial(pool_grad, spec))
         [tangent] = jax.linear_transpose(lambda dout: gradient(dout, indices), maxima)(*tangents)

@@ -8,13 +8,23 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxgrad._base import arguments
-from jaxgrad._base.config import Choice, Implementation, resolve
-from jaxgrad._core.primitive import bind
+from jaxgrad._base.config import Implementation, Policy, resolve
 from jaxgrad.ops.pool import calls
 from jaxgrad.ops.pool.average import Padding, Sizes
 from jaxgrad.ops.pool.max_primitives import max_pool_p
 from jaxgrad.ops.pool.max_xla import lowest
 from jaxgrad.ops.pool.windows import Maxima
+from jaxgrad.ops.primitive import bind
+
+__all__ = [
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "max_pool",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+]
 
 
 def max_pool1d(
@@ -242,7 +252,7 @@ def _pool(
     request: calls.Sliding | calls.Binned,
     dilations: tuple[int, ...],
     indices: bool,
-    choice: Choice,
+    policy: Policy,
 ) -> Any:
     if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise TypeError(f"{request.function}: the input must be real numbers, got {x.dtype}")
@@ -253,5 +263,5 @@ def _pool(
     if x.size == 0:  # Any windows that there are hold only padding.
         maxima = jnp.full_like(x, lowest(x.dtype), shape=spec.pooled(x.shape))
         return (maxima, jnp.zeros_like(maxima, int)) if indices else maxima
-    maxima, *positions = bind(max_pool_p, spec, choice, x)
+    maxima, *positions = bind(max_pool_p, spec, policy, x)
     return (maxima, positions[0].astype(int)) if indices else maxima

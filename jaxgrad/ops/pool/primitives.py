@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from jaxgrad._base.config import resolve
-from jaxgrad._core import preference
+from jaxgrad._core import rules
 from jaxgrad._core.op import Op
-from jaxgrad._core.preference import Use, Verdict
-from jaxgrad._core.primitive import bind, define_linear
+from jaxgrad._core.rules import Rule, Runs, Use
 from jaxgrad._core.sharding import resized
 from jaxgrad._native.call import Buffer, KernelCall, attributes, scratch_for_sums
 from jaxgrad.ops.pool import xla
 from jaxgrad.ops.pool.windows import Pooling, Windows
+from jaxgrad.ops.primitive import bind, define_linear
 
 # ---- Kernel call
 
@@ -52,34 +52,52 @@ def _has_several_windows(spec: Pooling) -> bool:
     return any(windows.count != 1 for _, windows in spec.axes)
 
 
-def _pool_on_cpu(use: Use) -> Verdict:
-    if _has_several_windows(use.spec):
-        return preference.nearly_always(use)
-    if use.call.nbytes < preference.MIN_BYTES:
-        return preference.TOO_SMALL
-    in_float32 = use.call.operands[0].dtype == jnp.float32
-    return preference.FUSES if in_float32 else preference.NOT_FLOAT32_ROWS
+def _if_global(*own: Rule) -> tuple[Rule, ...]:
+    kind = "One window on every axis"
+    return *rules.among(
+        own, kind, lambda use: not _has_several_windows(use.spec)
+    ), *rules.NEARLY_ALWAYS
 
 
-def _pool_grad_on_cpu(use: Use) -> Verdict:
-    return (preference.nearly_always if _has_several_windows(use.spec) else preference.where_free)(
-        use
-    )
+def _several(use: Use) -> list[Windows]:
+    return [w for _, w in use.spec.axes if w.count != 1]
 
 
-def _on_gpu(use: Use) -> Verdict:
-    windows = [w for _, w in use.spec.axes if w.count != 1]
-    if any(w.overlap >= xla.WIDE_OVERLAP for w in windows):
-        return Verdict(False, "the XLA version's cost does not grow with the windows' width")
-    adaptive = any(w.window == 0 for w in windows)
-    if not adaptive and all(w.window <= w.stride for w in windows):
-        return preference.at_the_limit(use)
-    if adaptive or use.is_free or math.prod(w.window for w in windows) >= _LARGE_WINDOW:
-        return Verdict(True, "XLA visits every element of every window")
-    return preference.FUSES
+def _visits_much(use: Use) -> bool:
+    sizes = [w.window for w in _several(use)]
+    return 0 in sizes or use.is_free or math.prod(sizes) >= _LARGE_WINDOW
 
 
-# ---- Rules
+_POOL_ON_CPU = _if_global(
+    rules.SMALL,
+    rules.FUSES.where("Float32", lambda use: use.call.operands[0].dtype == jnp.float32),
+    rules.NOT_FLOAT32_ROWS,
+)
+_ON_GPU = (
+    Rule(
+        "wide_windows",
+        Runs.AS_WRITTEN,
+        "the XLA version's cost does not grow with the windows' width",
+        f"Windows overlap by {xla.WIDE_OVERLAP} or more",
+        lambda use: any(w.overlap >= xla.WIDE_OVERLAP for w in _several(use)),
+    ),
+    rules.AT_THE_LIMIT.where(
+        "Windows do not overlap, and are not adaptive",
+        lambda use: all(0 < w.window <= w.stride for w in _several(use)),
+    ),
+    Rule(
+        "visits_windows",
+        Runs.KERNEL,
+        "XLA visits every element of every window",
+        f"Adaptive bins, windows of {_LARGE_WINDOW} elements or more, or its large arrays are "
+        "in memory",
+        _visits_much,
+    ),
+    rules.FUSES,
+)
+
+
+# ---- Primitives
 
 
 def _pool_type(spec: Pooling, x: ShapedArray) -> ShapedArray:
@@ -102,12 +120,13 @@ avg_pool_p, avg_pool_grad_p = define_linear(
         xla.pool,
         _pool_call,
         computes=True,
-        on_cpu=_pool_on_cpu,
-        on_gpu=_on_gpu,
+        on_cpu=_POOL_ON_CPU,
+        on_gpu=_ON_GPU,
+        guards=True,
         anchors=_has_several_windows,
         gains_backward=lambda use: True,
-        streams=lambda spec: all(w.are_side_by_side for w in spec.windows),
-        streaming=xla.pool_by_windows,
+        pipelines=lambda spec: all(w.are_side_by_side for w in spec.windows),
+        pipelined_xla=xla.pool_by_windows,
         example=_example,
     ),
     Op(
@@ -116,8 +135,10 @@ avg_pool_p, avg_pool_grad_p = define_linear(
         xla.pool_grad,
         _pool_grad_call,
         computes=True,
-        on_cpu=_pool_grad_on_cpu,
-        on_gpu=_on_gpu,
+        broadcasts=lambda spec, dout: (dout, spec.unpooled(dout)),
+        on_cpu=_if_global(*rules.WHERE_FREE),
+        on_gpu=_ON_GPU,
+        guards=True,
         anchors=_has_several_windows,
     ),
 )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -121,6 +122,12 @@ class Windows:
             return end - begin
         xp, o = self.positions(self.count)
         return xp.minimum(self.pad_low + self.size + self.pad_high - o * self.stride, self.window)
+
+
+def along_every_axis(pooled: Iterable[tuple[int, Windows]], shape: Sequence[int]) -> list[Windows]:
+    """The windows of some axes, and for the others those that change nothing."""
+    given = dict(pooled)
+    return [given.get(axis, Windows(n, n, window=1)) for axis, n in enumerate(shape)]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from jaxgrad._base.arguments import is_static
 from jaxgrad._core.op import replaced
 from jaxgrad._core.sums import is_short, of_slices, padded
 from jaxgrad._native.call import accumulator
-from jaxgrad.ops.pool.windows import Pooling, Windows
+from jaxgrad.ops.pool.windows import Pooling, Windows, along_every_axis
 
 # An addition in a pass of its own costs about this many in one sum over the whole window, unless
 # there are `_WIDE_ROWS` channels to vectorise over.
@@ -46,7 +46,7 @@ def _divided(spec: Pooling, sums: jax.Array) -> jax.Array:
 
 
 def _window_sums(x: jax.Array, axes: dict[int, Windows]) -> jax.Array:
-    every = [axes.get(axis, Windows(n, n, window=1)) for axis, n in enumerate(x.shape)]
+    every = along_every_axis(axes.items(), x.shape)
     sizes, strides = [w.window for w in every], [w.stride for w in every]
     padding = [(w.pad_low, w.end - w.size) for w in every]
     return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, sizes, strides, padding)

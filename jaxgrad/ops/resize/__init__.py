@@ -15,14 +15,16 @@ from jax.typing import ArrayLike
 
 from jaxgrad._base import arguments
 from jaxgrad._base.arguments import is_static
-from jaxgrad._base.config import Choice, Implementation, resolve
-from jaxgrad._core.primitive import bind
+from jaxgrad._base.config import Implementation, Policy, resolve
 from jaxgrad._native.call import accumulator
 from jaxgrad.ops.pool.primitives import avg_pool_p
 from jaxgrad.ops.pool.windows import Pooling, Windows
+from jaxgrad.ops.primitive import bind
 from jaxgrad.ops.resize.bands import Band, Resizing
 from jaxgrad.ops.resize.filters import Filtered, Nearest
 from jaxgrad.ops.resize.primitives import resize_p
+
+__all__ = ["interpolate"]
 
 _NAME = "interpolate"
 # For each mode, its filter and its number of axes, unless it has no filter and takes 1 to 3.
@@ -191,7 +193,7 @@ class _Request:
 
 
 @arguments.staged(arrays=1)
-def _interpolate(x: jax.Array, request: _Request, choice: Choice) -> jax.Array:
+def _interpolate(x: jax.Array, request: _Request, policy: Policy) -> jax.Array:
     first, is_bytes = 2 - request.channels_last, x.dtype == jnp.uint8
     sizes = x.shape[first : first + x.ndim - 2]
     counts = request.counts(sizes)
@@ -203,12 +205,12 @@ def _interpolate(x: jax.Array, request: _Request, choice: Choice) -> jax.Array:
 
     if request.mode == "area":
         spec = Pooling(first, tuple(map(Windows.adaptive, sizes, counts)))
-        x = bind(avg_pool_p, spec, choice, x) if spec.axes else x
+        x = bind(avg_pool_p, spec, policy, x) if spec.axes else x
     else:
         bands = {
             first + i: band
             for i, size in enumerate(sizes)
             if (band := request.band(i, size, counts, x.dtype))
         }
-        x = bind(resize_p, Resizing(tuple(bands), tuple(bands.values())), choice, x) if bands else x
+        x = bind(resize_p, Resizing(tuple(bands), tuple(bands.values())), policy, x) if bands else x
     return jnp.clip(jnp.floor(x + 0.5), 0, 255).astype(jnp.uint8) if is_bytes else x

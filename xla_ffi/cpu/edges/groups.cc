@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "xla_ffi/cpu/edges/edges.h"
+#include "xla_ffi/plan/check.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
@@ -17,6 +18,8 @@ constexpr int32_t kAhead = 16;
 }  // namespace
 
 Groups group_edges(const EdgeSumPlan& plan, const Threads& threads) {
+  require(plan.scratch.bytes >= plan.least_scratch(), "the scratch must have ",
+          plan.least_scratch(), " bytes");
   const int64_t edges = plan.batch * plan.count, segments = plan.batch * plan.segments;
   auto* const terms = static_cast<Groups::Term*>(plan.scratch.data);
   auto* const starts = reinterpret_cast<int32_t*>(terms + edges);

@@ -24,7 +24,7 @@ void run(const EdgeSumPlan&, const Threads&);
 void run(const EdgeTakePlan&, const Threads&);
 void run(const EdgeDotsPlan&, const Threads&);
 void run(const ResizePlan&, const Threads&);
-void run(const StreamPlan&, const Threads&);
+void run(const LimitPlan&, const Threads&);
 
 const char* strategy(const CopyPlan&);
 const char* strategy(const ReducePlan&);
@@ -42,6 +42,6 @@ const char* strategy(const EdgeSumPlan&);
 const char* strategy(const EdgeTakePlan&);
 const char* strategy(const EdgeDotsPlan&);
 const char* strategy(const ResizePlan&);
-const char* strategy(const StreamPlan&);
+const char* strategy(const LimitPlan&);
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA

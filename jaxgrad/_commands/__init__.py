@@ -1,0 +1,1 @@
+"""What `python -m jaxgrad` does, with a file for each command."""

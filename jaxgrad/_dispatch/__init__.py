@@ -1,0 +1,1 @@
+"""Decides between an op's kernel and XLA, from where it will run and from its neighbours."""
