@@ -40,7 +40,7 @@ def _arguments() -> argparse.Namespace:
     add("--op", nargs="+", choices=FAMILIES, help="only these ops")
     add("--match", default="", metavar="TEXT", help="only cases and steps whose names contain this")
     add("--shapes", choices=("main", "extra", "all"), default="all", help="which single ops")
-    add("--seed", type=int, help="draws the small programs, and the shapes of the first ops")
+    add("--seed", type=int, help="draws the small programs, and the shapes of single ops")
     add(
         "--size",
         nargs="+",

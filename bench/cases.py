@@ -51,7 +51,7 @@ class Case:
 
     @property
     def has_cuda_kernels(self) -> bool:
-        return self.op not in ("depthwise", "conv3d")
+        return self.op not in ("depthwise", "dense")
 
     def operands(self) -> list[np.ndarray]:
         arrays = [noise(shape, self.dtype, seed) for seed, shape in enumerate(self.shapes)]
@@ -67,7 +67,7 @@ FAMILIES = {
     "pool": "pool",
     "max_pool": "max pool",
     "depthwise": "depthwise",
-    "conv3d": "3-D convolution",
+    "dense": "dense convolution",
     "segment_sum": "segment sum",
     "messages": "message passing",
     "interpolate": "interpolate",
@@ -238,7 +238,8 @@ def conv(
     def in_torch(torch: Any, x: Any, w: Any) -> Any:
         x, w = (x.movedim(-1, 1), w.movedim((-1, -2), (0, 1))) if last else (x, w)
         if transposed:
-            y = torch.conv_transpose3d(x, w.transpose(0, 1).flip(2, 3, 4), None, stride)
+            w = w.transpose(0, 1).flip(*range(2, 2 + rank))
+            y = getattr(torch, f"conv_transpose{rank}d")(x, w, None, stride)
         else:
             y = getattr(torch, f"conv{rank}d")(x, w, None, stride, pads, dilation, groups)
         return y.movedim(1, -1) if last else y
@@ -249,7 +250,7 @@ def conv(
         f" dilated {dilation}" * (dilation > 1),
     ]
     return Case(
-        "depthwise" if groups == channels and outputs == channels * multiplier else "conv3d",
+        "depthwise" if groups == channels and outputs == channels * multiplier else "dense",
         f"{_text(shape)} by {_text(taps)}{''.join(notes)} to {outputs} {_LAYOUTS[last]}",
         (shape, (*taps, inputs, outputs))
         if last
@@ -387,6 +388,15 @@ def _window_cases(last: bool) -> Iterator[Case]:
     yield conv((8, 56, 56, 64), (3, 3), last, multiplier=2)
     yield conv((8, 56, 56, 64), (3, 3), last, dilation=2)
     yield conv((24, 256, 256, 1), (11, 11) if last else (11, 1), last)
+    for dtype in (F32, BF16):
+        yield conv((8, 56, 56, 64), (3, 3), last, dtype, outputs=64)
+        yield conv((8, 28, 28, 128), (3, 3), last, dtype, outputs=256, stride=2)
+    yield conv((1, 14, 14, 256), (3, 3), last, outputs=256)
+    yield conv((8, 128, 128, 3), (7, 7), last, outputs=64, stride=2)
+    yield conv((8, 28, 28, 48), (5, 5), last, outputs=64)
+    yield conv((4, 32, 32, 32), (7, 7), last, outputs=32)
+    yield conv((8, 1000, 128), (3,), last, outputs=128)
+    yield conv((4, 500, 128), (256,), last, outputs=1, stride=64, transposed=True)
     yield conv((2, 32, 64, 64, 1), (3, 3, 3), last, outputs=16)
     yield conv((2, 16, 32, 32, 16), (3, 3, 3), last, outputs=32)
     yield conv((2, 32, 64, 64, 16), (3, 3, 3), last, outputs=32, stride=2)

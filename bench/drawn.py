@@ -1,4 +1,4 @@
-"""Shapes drawn at random for the first ops: odd extents, short rows, small maps and stride 1.
+"""Shapes drawn at random for single ops: odd extents, short rows, small maps and stride 1.
 
 No kernel is tuned for a seed, so a new one shows how the kernels do on shapes that nobody listed.
 """
@@ -79,7 +79,26 @@ def _pool(draw: _Draw) -> Case:
     return cases.pool(draw.maps(rank, last), window, stride, padding, draw.dtype, last)
 
 
-_KINDS: tuple[Callable[[_Draw], Case], ...] = (_tile, _repeat, _multiply, _flip, _pool, _pool)
+def _dense(draw: _Draw) -> Case:
+    """3 × 3, with a batch that makes it 0.3 to 4 GFLOP."""
+    side, inputs = draw.between(6, 96), draw.between(24, 512)
+    sizes = [side + draw.randrange(3) for _ in range(2)]
+    outputs = min(max(round(inputs * draw.choice([0.5, 1, 1, 2])), 24), 512)
+    batch = draw.between(3, 40) * 1e8 / (18 * math.prod(sizes) * inputs * outputs)
+    shape = (max(1, round(batch)), *sizes, inputs)
+    return cases.conv(shape, (3, 3), draw.random() < 0.67, outputs=outputs)
+
+
+_KINDS: tuple[Callable[[_Draw], Case], ...] = (
+    _tile,
+    _repeat,
+    _multiply,
+    _flip,
+    _pool,
+    _pool,
+    _dense,
+    _dense,
+)
 _ROUNDS = 12
 
 

@@ -1,6 +1,7 @@
 """Times single ops, forward and backward apart."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgrad
-from bench import timing
+from bench import arithmetic, timing
 from bench.cases import Case
 from bench.inputs import noise
 from bench.torch_peer import TorchPeer, sample_positions
@@ -72,7 +73,9 @@ def _measure_pass(
     is_linear = len(case.shapes) == 1 and case.op != "max_pool"
     read = [args[0], *args[1 + len(case.shapes) :]] if backward and is_linear else args
     timed = {}
-    if "limit" in contenders and len(read) <= _MOST_BUFFERS:
+    if "limit" in contenders and case.op == "dense":
+        timed["peak"] = partial(arithmetic.peak_round, arithmetic.useful_flops(native, *args))
+    elif "limit" in contenders and len(read) <= _MOST_BUFFERS:
         timed["limit"] = timing.jax_round(timing.compiled(_limit(want), read), read)
     if torch and (samples := torch.prepare(case, backward)):
         ours_there = [np.asarray(x).ravel()[sample_positions(x.size)] for x in want]

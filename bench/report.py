@@ -1,6 +1,7 @@
 """Turns measurements into tables."""
 
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -121,6 +122,23 @@ def ops_summary(rows: Sequence[Row]) -> str:
     return table(header, (line(*key, group) for key, group in by_family(rows).items()), 2)
 
 
+def dense_table(rows: Sequence[Row]) -> str:
+    """Dense convolutions by default, with the times of both passes added."""
+    steps: dict[str, Row] = {}
+    for row in rows:
+        seconds = steps.setdefault(row["case"], {"seconds": Counter()})["seconds"]
+        seconds.update(row["seconds"])
+
+    def cells(ratio: Any, of: Any) -> list[str]:
+        peers = (_times(ratio(of, "auto", peer)) for peer in ("jnp", "torch"))
+        return [*peers, _percent(ratio(of, "auto", "peak"))]
+
+    summaries = {"geometric mean": mean_speedup, "worst": _worst_speedup}
+    lines = [[name, *cells(speedup, step)] for name, step in steps.items()]
+    lines += [[name, *cells(ratio, steps.values())] for name, ratio in summaries.items()]
+    return table(["forward with backward", "auto vs jnp", "vs PyTorch", "of peak"], lines)
+
+
 def against_jnp(rows: Sequence[Row]) -> str:
     names = _contenders(rows, ("auto", "kernel", "optimize"))
     lines = (
@@ -157,6 +175,7 @@ def models_table(rows: Sequence[Row]) -> str:
             row["case"],
             f"{row['seconds']['jax.jit'] * 1e3:.0f}",
             *(_times(speedup(row, *pair)) for pair in ratios.values()),
+            _percent(speedup(row, "enable", "peak")),
             both(row, "temporary_bytes", 1e-6, 0),
             both(row, "compile_seconds", 1, 1),
             _percent(row["rewrite_seconds"] / row["compile_seconds"]["jax.jit"]),
@@ -164,8 +183,16 @@ def models_table(rows: Sequence[Row]) -> str:
         for row in rows
     ]
     means = ["geometric mean", "", *(_times(mean_speedup(rows, *pair)) for pair in ratios.values())]
-    header = [rows[0]["pass"], "jax.jit ms", *ratios, "temporary MB", "compile s", "rewrite"]
-    return table(header, [*lines, [*means, "", "", ""]])
+    header = [
+        rows[0]["pass"],
+        "jax.jit ms",
+        *ratios,
+        "of peak",
+        "temporary MB",
+        "compile s",
+        "rewrite",
+    ]
+    return table(header, [*lines, [*means, "", "", "", ""]])
 
 
 def scaling_table(rows: Sequence[Row]) -> str:
@@ -228,6 +255,8 @@ def render(run: Run) -> str:
     parts = [", ".join(f"{key}: {value}" for key, value in run["machine"].items())]
     if run.get("ops"):
         parts += [ops_table(run["ops"]), ops_summary(run["ops"])]
+    if dense := [row for row in run.get("ops", ()) if row["op"] == "dense"]:
+        parts.append(dense_table(dense))
     parts += [against_jnp(run[suite]) for suite in ("steps", "overhead") if run.get(suite)]
     for kind in ("training", "inference"):
         if rows := [row for row in run.get("models", ()) if row["pass"] == kind]:

@@ -3,6 +3,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgrad
-from bench import timing
+from bench import arithmetic, timing
+from bench.inputs import noise
 from bench.models.sizes import MODELS, RATE
 from bench.torch_peer import TorchPeer
 from jaxgrad._optimize.enable import keeping_memory
@@ -18,9 +20,11 @@ from jaxgrad._rewrite.program import rewrite
 
 __all__ = ["MODELS", "measure"]
 
-# For the loss, and for all the gradients as one vector. Batch norm and ReLU magnify the roundings
-# that a change in the order of a sum brings.
-_LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 2e-2
+# For the loss, and for all the gradients as one vector.
+_TOLERANCES = 1e-4, 2e-2
+# Batch norm and ReLU magnify roundings, in some models past those. So a result may also differ by
+# so many times as much as `jax.jit`'s own does when each weight moves by one rounding.
+_ROUNDINGS = 2
 
 
 def _training_step(loss: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,10 +39,14 @@ def _flat(tree: Any) -> np.ndarray:
     return np.concatenate([np.ravel(x).astype(np.float64) for x in jax.tree.leaves(tree)])
 
 
-def _distance(got: Any, want: Any, origin: Any = 0.0) -> float:
-    return float(
-        np.linalg.norm(_flat(got) - _flat(want)) / np.linalg.norm(_flat(want) - _flat(origin))
-    )
+def _outcome(program: Any, training: bool, weights: Any, *rest: Any) -> list[np.ndarray]:
+    """A prediction, or a step's loss and its change of the weights."""
+    result = program(weights, *rest)
+    return [_flat(result[0]), _flat(result[2]) - _flat(weights)] if training else [_flat(result)]
+
+
+def _distance(got: np.ndarray, want: np.ndarray) -> float:
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
 def _measure_call(
@@ -62,18 +70,18 @@ def _measure_call(
     rewrite(jaxpr)
     row["rewrite_seconds"] = time.perf_counter() - start
 
-    want, got = (program(*args) for program in programs.values())
-    errors = (
-        [_distance(got[0], want[0]), _distance(got[2], want[2], args[0])]
-        if training
-        else [_distance(got, want)]
+    rounding = float(jnp.finfo(jnp.bfloat16 if "bfloat16" in name else jnp.float32).eps) / 2
+    nudged = jax.tree.map(lambda w: w * (1 + rounding * noise(w.shape)), args[0])
+    want = _outcome(programs["jax.jit"], training, *args)
+    errors, own = (
+        list(map(_distance, _outcome(programs[key], training, weights, *args[1:]), want))
+        for key, weights in (("jaxgrad.jit", args[0]), ("jax.jit", nudged))
     )
-    if not all(
-        e <= most for e, most in zip(errors, (_LOSS_TOLERANCE, _GRADIENT_TOLERANCE), strict=False)
-    ):
+    limits = (max(most, _ROUNDINGS * e) for most, e in zip(_TOLERANCES, own, strict=False))
+    if not all(e <= most for e, most in zip(errors, limits, strict=True)):
         raise SystemExit(f"{name}: jaxgrad.jit gave a wrong result: off by {errors}")
-    row["errors"] = errors
-    del want, got
+    row["errors"], row["errors_of_one_rounding"] = errors, own
+    del want, nudged
 
     def enabled() -> float:
         run = timing.jax_round(programs["jaxgrad.jit"], args)
@@ -84,6 +92,8 @@ def _measure_call(
     others: dict[str, timing.Round] = {}
     if jax.default_backend() == "cpu":
         others["enable"] = enabled
+        row["flops"] = arithmetic.useful_flops(f, *args)
+        others["peak"] = partial(arithmetic.peak_round, row["flops"])
     if torch and torch.prepare_model(name, training):
         others["torch"] = torch.round
     return row | {"seconds": timing.best_of_programs(programs, args, others, rounds, enough=20)}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bench.inputs import noise
-from bench.models import sizes
+from bench.models import dense_in_jax, sizes
 
 
 class Model(NamedTuple):
@@ -200,7 +200,11 @@ def build(name: str) -> Model:
     if name in graphs:
         ends = np.random.default_rng(0).integers(0, len(x), (2, sizes.EDGES[name]))
         return _from_flax(graphs[name](), x, *ends)
-    ours = {
+    ours: dict[str, Callable[[], nn.Module]] = {
+        "CIFAR ResNet": dense_in_jax.CifarResNet,
+        "CIFAR ResNet, bfloat16": lambda: dense_in_jax.CifarResNet(jnp.bfloat16),
+        "VGG": dense_in_jax.Vgg,
+        "diffusion U-Net": dense_in_jax.DiffusionUNet,
         "3-D U-Net": UNet,
         "feature pyramid": FeaturePyramid,
         "PoolFormer": PoolFormer,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bench.models import sizes
+from bench.models import dense_in_torch, sizes
 
 _TORCHVISION = {
     "MobileNetV3Small": "mobilenet_v3_small",
@@ -214,6 +214,10 @@ def _network(name: str, x: Tensor) -> nn.Module:
         models = importlib.import_module("torchvision.models")
         return getattr(models, _TORCHVISION[name])(num_classes=sizes.CLASSES, **options)
     return {
+        "CIFAR ResNet": dense_in_torch.cifar_resnet,
+        "CIFAR ResNet, bfloat16": dense_in_torch.cifar_resnet,
+        "VGG": lambda: dense_in_torch.vgg(x.shape[-1]),
+        "diffusion U-Net": lambda: dense_in_torch.DiffusionUNet(x.shape[-1]),
         "3-D U-Net": lambda: nn.Sequential(UNet(), nn.Conv3d(sizes.UNET_WIDTHS[0], 3, 1)),
         "PoolFormer": pool_former,
         "SSIM": lambda: Ssim(x),
@@ -236,13 +240,17 @@ def calls(name: str, training: bool, device: str) -> list[Callable[[], Any]]:
             network.to(memory_format=memory_format)  # type: ignore[call-overload]
         optimizer = torch.optim.SGD(network.parameters(), 1e-3 * sizes.RATE)
 
+        @torch.autocast(device, torch.bfloat16, enabled="bfloat16" in name)
+        def forward() -> Tensor:
+            return network(x)
+
         def step() -> None:
             optimizer.zero_grad()
-            y = network(x)
+            y = forward()
             (-(y if name == "SSIM" else y.log_softmax(1)[:, 0]).mean()).backward()
             optimizer.step()
 
-        return step if training else torch.inference_mode()(lambda: network(x))
+        return step if training else torch.inference_mode()(forward)
 
     last = {4: [torch.channels_last], 5: [torch.channels_last_3d]}.get(len(sizes.MODELS[name]), [])
     return list(map(in_format, [torch.contiguous_format, *last]))

@@ -6,6 +6,10 @@ MODELS = {
     "ConvNeXtTiny": (2, 96, 96, 3),
     "ResNet50": (4, 128, 128, 3),
     "DenseNet121": (4, 128, 128, 3),
+    "CIFAR ResNet": (32, 32, 32, 3),
+    "CIFAR ResNet, bfloat16": (32, 32, 32, 3),
+    "VGG": (8, 64, 64, 3),
+    "diffusion U-Net": (8, 32, 32, 3),
     "3-D U-Net": (1, 32, 32, 32, 1),
     "PoolFormer": (4, 128, 128, 3),
     "SSIM": (8, 256, 256, 3),
@@ -18,6 +22,10 @@ MODELS = {
 
 RATE = 0.1
 CLASSES = 10
+# Each block's width and stride.
+RESNET_BLOCKS = ((64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1))
+VGG_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # Width and depth.
+DIFFUSION_WIDTHS, GROUPS, ATTENTION_SIDE = (64, 128, 128), 32, 16
 UNET_WIDTHS = (16, 32, 64)
 POOLFORMER_STAGES = ((64, 2), (128, 2), (320, 6), (512, 2))  # Width and depth: S12.
 EDGES, MESSAGE_STEPS = {"graph network": 80_000, "graph attention": 200_000}, 3

@@ -20,7 +20,8 @@ from jaxgrad._rewrite.pattern import PATTERNS, Example, Miss, Pattern, Template,
 
 # An identity between our own ops. It gives a larger candidate for a node, from those before it.
 Fusion: TypeAlias = Callable[["Candidates", Node], Candidate | None]
-FUSIONS: list[Fusion] = []
+FUSIONS: list[Fusion] = []  # These are tried at every node that has a candidate.
+_AT_PRIMITIVE: dict[str, list[Fusion]] = defaultdict(list)
 
 
 def is_open(own: Policy, default: Policy) -> bool:
@@ -31,6 +32,17 @@ def is_open(own: Policy, default: Policy) -> bool:
 def fusion(f: Fusion) -> Fusion:
     FUSIONS.append(f)
     return f
+
+
+def fusion_at(*names: str) -> Callable[[Fusion], Fusion]:
+    """For a fusion that grows over these of JAX's primitives, which need have no candidate."""
+
+    def register(f: Fusion) -> Fusion:
+        for name in names:
+            _AT_PRIMITIVE[name].append(f)
+        return f
+
+    return register
 
 
 class Candidates:
@@ -51,8 +63,9 @@ class Candidates:
         for node in graph.nodes:
             if node.name and node.eqn and node.eqn.primitive in OPS:
                 self._add_direct(node, node.eqn)
-            if self.at.get(node) or node.name == "transpose":
-                self._fuse(node)
+            fusions = (FUSIONS if self.at.get(node) else []) + _AT_PRIMITIVE.get(node.name, [])
+            if fusions:
+                self._fuse(node, dict.fromkeys(fusions))
 
     def op_at(self, node: Node, *primitives: Primitive) -> Applied | None:
         """The best of a node's candidates with one result, if it is one of these ops."""
@@ -134,9 +147,9 @@ class Candidates:
             op = Applied(eqn.primitive, eqn.params["spec"], (*node.operands,), (View.of(node),))
             self._add(dataclasses.replace(Candidate.of(op, [node, node.source]), is_direct=True))
 
-    def _fuse(self, node: Node) -> None:
+    def _fuse(self, node: Node, fusions: Iterable[Fusion]) -> None:
         """One with a single result takes the place of the candidate that it grew from."""
-        for fuse in FUSIONS:
+        for fuse in fusions:
             with sparing(f"the fusion {fuse.__name__}", f"a {node.name}"):
                 fused = fuse(self, node)
                 if fused and not isinstance(fused.ours, Miss):

@@ -55,17 +55,19 @@ def introduce_primitives() -> None:
         internals.lower_for_each_device(primitive)
 
 
-def _primitive(name: str, types: Callable[..., Any], full_operands: int) -> Primitive:
-    primitive = Primitive(f"jaxgrad_{name}")
+def _primitive(
+    name: str, types: Callable[..., Any], full_operands: int, kind: type[Primitive] = Primitive
+) -> Primitive:
+    primitive = kind(f"jaxgrad_{name}")
     primitive.def_impl(partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(lambda *avals, spec, implementation: types(spec, *avals))
     batching.primitive_batchers[primitive] = partial(_batching_rule, primitive, full_operands)
     return primitive
 
 
-def define(op: Op) -> Primitive:
+def define(op: Op, kind: type[Primitive] = Primitive) -> Primitive:
     """A primitive that can be evaluated, batched and lowered. Derivatives are up to the caller."""
-    primitive = _primitive(op.name, op.types, op.full_operands)
+    primitive = _primitive(op.name, op.types, op.full_operands, kind)
     primitive.multiple_results = op.multiple_results
     OPS[primitive] = op
     # Not cached, since equal equations have different neighbours.

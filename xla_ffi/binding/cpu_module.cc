@@ -36,6 +36,8 @@ NB_MODULE(_cpu, module) {
   module.def("instruction_sets", jaxgrad::cpu::instruction_sets);
   module.def("instruction_set", jaxgrad::cpu::instruction_set);
   module.def("use_instruction_set", jaxgrad::cpu::use_instruction_set);
+  module.def("multiply_adds", jaxgrad::cpu::multiply_adds,
+             nanobind::call_guard<nanobind::gil_scoped_release>());
   module.def("bypass_bytes", jaxgrad::cpu::bypass_bytes);
   module.def("set_bypass_bytes", jaxgrad::cpu::set_bypass_bytes);
   module.def("recycle_buffers", jaxgrad::cpu::recycle_buffers);

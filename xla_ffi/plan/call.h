@@ -60,8 +60,8 @@ Planner plan_pool;              // x -> means, scratch.
 Planner plan_pool_grad;         // the means' cotangent -> dx.
 Planner plan_max_pool;          // x -> maxima, and perhaps their indices.
 Planner plan_max_pool_grad;     // the maxima's cotangent, indices -> dx.
-Planner plan_conv;              // x, filter -> y.
-Planner plan_conv_filter_grad;  // x, y -> filter, scratch.
+Planner plan_conv;              // x, filter, perhaps a bias, perhaps a residual -> y.
+Planner plan_conv_filter_grad;  // x, y -> filter, perhaps a bias, scratch.
 Planner plan_limit;             // anything -> anything.
 
 // Exported programs embed a target's name, operands and attributes. Never change an entry: add one
@@ -82,8 +82,11 @@ inline constexpr std::string_view kPoolAttributes[] = {
     "axis", "window", "stride", "pad_low", "pad_high", "count_padding", "divisor"};
 inline constexpr std::string_view kMaxPoolAttributes[] = {"axis",    "window",   "stride",
                                                           "pad_low", "dilation", "as_xla"};
+// A convolution has all of these, its filter's gradient the first nine, and version 1 of each
+// seven.
 inline constexpr std::string_view kConvAttributes[] = {
-    "stride", "dilation", "spacing", "pad_low", "groups", "channels_last", "flipped"};
+    "stride",  "dilation", "spacing", "pad_low", "groups",   "channels_last",
+    "flipped", "swapped",  "direct",  "bias",    "residual", "rectifies"};
 inline constexpr std::string_view kEdgeAttributes[] = {"outside"},
                                   kResizeAttributes[] = {"axes", "before", "after"};
 
@@ -101,8 +104,10 @@ inline constexpr std::array kKernels = {
     Kernel{"pool_grad_v1", plan_pool_grad, kPoolAttributes},
     Kernel{"max_pool_v1", plan_max_pool, kMaxPoolAttributes},
     Kernel{"max_pool_grad_v1", plan_max_pool_grad, kMaxPoolAttributes},
-    Kernel{"conv_v1", plan_conv, kConvAttributes},
-    Kernel{"conv_filter_grad_v1", plan_conv_filter_grad, kConvAttributes},
+    Kernel{"conv_v1", plan_conv, {kConvAttributes, 7}},
+    Kernel{"conv_filter_grad_v1", plan_conv_filter_grad, {kConvAttributes, 7}},
+    Kernel{"conv_v2", plan_conv, kConvAttributes},
+    Kernel{"conv_filter_grad_v2", plan_conv_filter_grad, {kConvAttributes, 9}},
     Kernel{"edge_sum_v1", plan_edge_sum, kEdgeAttributes},
     Kernel{"edge_take_v1", plan_edge_take, {}},
     Kernel{"edge_dots_v1", plan_edge_dots, kEdgeAttributes},

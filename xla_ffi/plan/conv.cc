@@ -23,13 +23,19 @@ Taps read_axis(const Call& call, int i, int64_t size, int64_t count, int64_t tap
   return axis;
 }
 
+// One of the flags, which a target of version 1 may lack.
+bool option(const Call& call, size_t i, bool otherwise = false) {
+  if (i >= call.attributes.size()) return otherwise;
+  return flag(scalar(call.attributes[i], kConvAttributes[i]), kConvAttributes[i]);
+}
+
 void append(Walk<1>& walk, int64_t size, int64_t stride) {
   require(walk.rank < kMaxRank, "there may be at most ", kMaxRank, " batch axes");
   walk.axes[walk.rank++] = {size, {stride}};
 }
 
 std::optional<Convolution> convolution(const Call& call, const Array& x, const Array& y,
-                                       const Array& filter) {
+                                       const Array& filter, const Array* bias) {
   require_real(x, "x");
   require_alike(x, y);
   require_alike(x, filter);
@@ -45,8 +51,9 @@ std::optional<Convolution> convolution(const Call& call, const Array& x, const A
   Convolution plan{};
   plan.dtype = x.dtype;
   plan.groups = scalar(given[4], "groups");
-  plan.channels_last = flag(scalar(given[5], "channels_last"), "channels_last");
-  plan.flipped = flag(scalar(given[6], "flipped"), "flipped");
+  plan.channels_last = option(call, 5), plan.flipped = option(call, 6);
+  plan.swapped = option(call, 7), plan.direct = option(call, 8, true);
+  require(!plan.swapped || plan.groups == 1, "swapped needs one group, got ", plan.groups);
   plan.x = x.data, plan.y = y.data, plan.filter = filter.data;
 
   const int leading = x.rank() - rank - 1, first = leading + !plan.channels_last;
@@ -60,6 +67,18 @@ std::optional<Convolution> convolution(const Call& call, const Array& x, const A
   for (int i = 0; i < rank; ++i) {
     const int a = first + i;
     plan.axes[3 - rank + i] = read_axis(call, i, x.dims[a], y.dims[a], filter.dims[a]);
+  }
+  if (bias) {
+    require_alike(x, *bias);
+    for (int a = 0; a < x.rank(); ++a) {
+      require(bias->dims[a] == (a < leading    ? filter.dims[a]
+                                : a == channel ? y.dims[a]
+                                               : 1),
+              "the bias ", bias->dims, " must have the batch of the filter ", filter.dims,
+              " and the channels of ", y.dims);
+    }
+    require(filter.size() > 0 || bias->size() == 0, "the filter is empty but the bias is not");
+    plan.bias = bias->data;
   }
   if (!has_work(call.operands[0], call.results[0]) ||
       !has_work(call.operands[1], call.results[0])) {
@@ -82,16 +101,25 @@ std::optional<Convolution> convolution(const Call& call, const Array& x, const A
 }  // namespace
 
 std::optional<Plan> plan_conv(const Call& call) {
-  require_arity(call, 2, 1);
-  const auto plan = convolution(call, call.operands[0], call.results[0], call.operands[1]);
+  const bool has_bias = option(call, 9), has_residual = option(call, 10);
+  require_arity(call, 2 + has_bias + has_residual, 1);
+  const Array &y = call.results[0], &residual = call.operands.back();
+  if (has_residual) {
+    require_alike(residual, y);
+    require_same_outside(residual, y, 0, 0);
+  }
+  const auto plan = convolution(call, call.operands[0], y, call.operands[1],
+                                has_bias ? &call.operands[2] : nullptr);
   if (!plan) return {};
-  return ConvPlan{*plan};
+  return ConvPlan{*plan, has_residual ? residual.data : nullptr, option(call, 11)};
 }
 
 std::optional<Plan> plan_conv_filter_grad(const Call& call) {
-  require_arity(call, 2, 2);
+  const bool has_bias = call.results.size() == 3;
+  require_arity(call, 2, 2 + has_bias);
   const Scratch scratch = scratch_of(call);
-  const auto plan = convolution(call, call.operands[0], call.operands[1], call.results[0]);
+  const auto plan = convolution(call, call.operands[0], call.operands[1], call.results[0],
+                                has_bias ? &call.results[1] : nullptr);
   if (!plan) return {};
   return ConvFilterGradPlan{*plan, scratch};
 }

@@ -258,6 +258,7 @@ struct Taps {
 //   x       (examples, axes' sizes, groups * inputs)
 //   y       (examples, axes' counts, groups * outputs)
 //   filter  (sets, axes' taps, inputs, groups * outputs), or (sets, groups * outputs, inputs, taps)
+//   bias    (sets, groups * outputs), or null
 struct Convolution {
   DType dtype;
   // Together these walk the examples: those with a filter of their own, and those that share one.
@@ -266,10 +267,15 @@ struct Convolution {
   int64_t groups, inputs, outputs;
   bool channels_last;
   bool flipped;  // The filter is stored in reverse along every axis.
-  void *x, *y, *filter;
+  bool swapped;  // Its inputs and outputs have changed places. There is one group.
+  bool direct;   // Each result must be the sum of its own products.
+  void *x, *y, *filter, *bias;
 };
-struct ConvPlan : Convolution {};          // Writes y.
-struct ConvFilterGradPlan : Convolution {  // Writes the filter.
+struct ConvPlan : Convolution {  // Writes y: the sums, plus the bias, plus the residual.
+  void* residual;                // Like y, or null.
+  bool rectifies;                // Whether negative results then become zero.
+};
+struct ConvFilterGradPlan : Convolution {  // Writes the filter, and as the bias the sums of y.
   Scratch scratch;
 };
 

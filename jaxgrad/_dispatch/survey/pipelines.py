@@ -10,6 +10,8 @@ _ELEMENTWISE = frozenset(
     {"add", "convert_element_type", "div", "erf", "exp", "integer_pow", "logistic", "max", "mul"}
     | {"neg", "sub", "tanh"}
 )
+# From so many channels on, minimal filtering saves more than the pipeline does.
+_MANY_INPUTS = 12
 
 
 def among(flow: Flow) -> set[Array]:
@@ -42,11 +44,13 @@ def _pools(step: Step) -> bool:
 
 
 def _is_tiled(conv: Any) -> bool:
-    """Whether it is dense, in two dimensions and with channels last, in a dtype that XLA tiles."""
+    """Whether it is dense, in two dimensions and with channels last, in a dtype that XLA tiles,
+    and has so few inputs that this beats the kernels."""
     params, numbers = conv.params, conv.params["dimension_numbers"]
     counts = params["feature_group_count"], params["batch_group_count"], *params["lhs_dilation"]
     return (
         numbers.lhs_spec == numbers.out_spec == (0, 3, 1, 2)
+        and conv.invars[0].aval.shape[-1] < _MANY_INPUTS
         and set(counts) == {1}
         and conv.outvars[0].aval.dtype in (jnp.float32, jnp.bfloat16)
     )

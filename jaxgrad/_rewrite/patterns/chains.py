@@ -9,7 +9,7 @@ import jax
 from jaxgrad._base.config import Policy
 from jaxgrad._rewrite.candidate import Candidate
 from jaxgrad._rewrite.canonical import Node, Shape, View
-from jaxgrad._rewrite.find import Candidates, fusion
+from jaxgrad._rewrite.find import Candidates, fusion, fusion_at
 from jaxgrad._rewrite.patterns.pool import MAX_AXES
 from jaxgrad.ops.pool.primitives import avg_pool_p
 from jaxgrad.ops.pool.windows import Pooling, Windows
@@ -82,6 +82,7 @@ def _step(found: Candidates, node: Node) -> Candidate | None:
 
 
 @fusion
+@fusion_at("transpose")
 def chain(found: Candidates, node: Node) -> Candidate | None:
     """The longest in which no axis is acted on twice, and no intermediate has another reader."""
     if not (outer := _step(found, node)):

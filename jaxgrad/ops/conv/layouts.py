@@ -1,6 +1,7 @@
 """Restates an equation of `lax.conv_general_dilated` with the primitives, in their layouts."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,9 +16,8 @@ from jaxgrad._base.config import Policy
 from jaxgrad._base.tracing import is_static_array, type_of
 from jaxgrad._core import sharding
 from jaxgrad._native.call import INEXACT
-from jaxgrad.ops.conv.primitives import conv_filter_grad_p, conv_p
+from jaxgrad.ops.conv import phases
 from jaxgrad.ops.conv.spec import Convolution, Taps
-from jaxgrad.ops.primitive import bind
 
 Order = tuple[int, ...]
 
@@ -46,15 +46,12 @@ class Reading:
 
         if self.is_filter_grad:
             taps, outputs = [axis.taps for axis in spec.axes], spec.groups * spec.outputs
-            shape = (
-                (*taps, spec.inputs, outputs)
-                if spec.channels_last
-                else (outputs, spec.inputs, *taps)
-            )
-            result = padded(bind(conv_filter_grad_p, spec, policy, x, other).reshape(shape), 1)
+            pair = (spec.inputs, outputs)[:: 1 if spec.channels_last != spec.swapped else -1]
+            shape = (*taps, *pair) if spec.channels_last else (*pair, *taps)
+            result = padded(phases.filter_grad(spec, policy, x, other).reshape(shape), 1)
         else:
             w = padded(other, -1).reshape(spec.filter_shape(x.shape))
-            result = bind(conv_p, spec, policy, x, w)
+            result = phases.conv(spec, policy, x, w)
         return lax.transpose(result, [self.result.index(axis) for axis in range(result.ndim)])
 
 
@@ -98,7 +95,7 @@ def read(eqn: JaxprEqn, flipped: bool = False) -> Reading | str:
     precision = params["precision"]
     precision = precision if isinstance(precision, tuple) else (lax.Precision.DEFAULT,) * 2
 
-    def reading(is_filter_grad: bool, channels_last: bool) -> Reading:
+    def reading(is_filter_grad: bool, channels_last: bool, swapped: bool) -> Reading:
         x, w, y = params["dimension_numbers"]
         strides, dilations = params["window_strides"], params["rhs_dilation"]
         groups, filters = params["feature_group_count"], rhs
@@ -117,6 +114,8 @@ def read(eqn: JaxprEqn, flipped: bool = False) -> Reading | str:
             axes.append(axis)
         channels = filters.shape[w[1]], filters.shape[w[0]] // groups
         spec = Convolution(tuple(axes), int(groups), *channels, channels_last, flipped, precision)
+        if swapped and spec.is_dense:
+            spec, w = dataclasses.replace(spec, swapped=True), _swapped(w)
         orders = _filter_order(w, channels_last), _map_order(y, channels_last)
         return Reading(
             spec,
@@ -129,11 +128,11 @@ def read(eqn: JaxprEqn, flipped: bool = False) -> Reading | str:
         orders = zip(types, (r.lhs, r.rhs, r.result), strict=True)
         moved = [aval.size * _moves(aval.shape, order) for aval, order in orders]
         is_filter_larger = r.spec.taps > math.prod(axis.count for axis in r.spec.axes)
-        return moved[0], any(moved), is_filter_larger, r.is_filter_grad, sum(moved)
+        return moved[0], any(moved), is_filter_larger, r.is_filter_grad, sum(moved), r.spec.swapped
 
     kinds = [False] * (params["batch_group_count"] == 1)
     kinds += [True] * (params["feature_group_count"] == 1 and not flipped)
-    readings = [reading(kind, last) for kind in kinds for last in (False, True)]
+    readings = itertools.starmap(reading, itertools.product(kinds, *[(False, True)] * 2))
     for best in sorted(readings, key=cost):
         batch = [
             best.lhs[0],

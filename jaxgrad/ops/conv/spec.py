@@ -1,9 +1,13 @@
 """A convolution, as a relation between x, a filter and y. xla_ffi/plan/plans.h is the twin."""
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
+
+import jax
+from jax import lax
 
 from jaxgrad._core.op import Spec
 
@@ -53,6 +57,25 @@ class Taps:
 
 
 @dataclass(frozen=True)
+class Epilogue:
+    """What follows the sums, in this order. The bias and the residual are further operands."""
+
+    bias: bool = False
+    residual: bool = False
+    # `jax.nn.relu`, or a maximum with zero. They differ in their derivative at zero.
+    activation: Literal["relu", "max"] | None = None
+
+    def __bool__(self) -> bool:
+        return self.bias or self.residual or bool(self.activation)
+
+    def __call__(self, y: jax.Array, *addends: jax.Array) -> jax.Array:
+        y = functools.reduce(lax.add, addends, y)
+        if self.activation == "relu":
+            return jax.nn.relu(y)
+        return lax.max(y, y.dtype.type(0)) if self.activation else y
+
+
+@dataclass(frozen=True)
 class Convolution(Spec):
     """All three arrays have batch axes, and then `axes` with the channels before or after them.
 
@@ -66,9 +89,11 @@ class Convolution(Spec):
     outputs: int
     channels_last: bool
     flipped: bool = False  # Whether the filter is stored in reverse along every axis.
-    precision: Any = None  # For the XLA version. Kernels have the highest.
+    precision: Any = None
     # For each batch axis, whether the filter's gradient keeps it, and does not sum over it.
     kept: tuple[bool, ...] = (False,)
+    swapped: bool = False  # Whether its inputs and outputs are stored in each other's place.
+    epilogue: Epilogue = Epilogue()
 
     @property
     def batch_rank(self) -> int:
@@ -77,6 +102,14 @@ class Convolution(Spec):
     @property
     def taps(self) -> int:
         return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def bare(self) -> Self:
+        return dataclasses.replace(self, epilogue=Epilogue())
+
+    @property
+    def sums_directly(self) -> bool:
+        return lax.Precision.HIGHEST in (self.precision or ())
 
     @property
     def is_dense(self) -> bool:
@@ -113,13 +146,20 @@ class Convolution(Spec):
         sets = tuple(n if kept else 1 for n, kept in zip(batch, self.kept, strict=False))
         return self._shape(sets, "taps", self.groups * self.inputs * self.outputs)
 
+    def bias_shape(self, batch: tuple[int, ...]) -> tuple[int, ...]:
+        sets, ones = self.filter_shape(batch)[: self.batch_rank], (1,) * len(self.axes)
+        channels = self.groups * self.outputs
+        return (*sets, *ones, channels) if self.channels_last else (*sets, channels, *ones)
+
     def transposed(self) -> Self:
+        """From y to x. If it is dense, it reads the same filter."""
         return dataclasses.replace(
             self,
             axes=tuple(axis.transposed() for axis in self.axes),
             inputs=self.outputs,
             outputs=self.inputs,
             flipped=not self.flipped,
+            swapped=self.is_dense and not self.swapped,
         )
 
     def toward(self, filter_shape: tuple[int, ...], batch: tuple[int, ...]) -> Self:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,18 +28,18 @@ def _numbers(spec: Convolution) -> lax.ConvDimensionNumbers:
     return lax.ConvDimensionNumbers(maps, (rank + 1, rank, *range(rank)), maps)
 
 
-def _as_lax_takes_it(spec: Convolution, w: jax.Array) -> jax.Array:
+def as_lax_takes_it(spec: Convolution, w: jax.Array) -> jax.Array:
     taps, outputs = [axis.taps for axis in spec.axes], spec.groups * spec.outputs
-    w = w.reshape(
-        (*taps, spec.inputs, outputs) if spec.channels_last else (outputs, spec.inputs, *taps)
-    )
+    pair = (spec.inputs, outputs) if spec.channels_last != spec.swapped else (outputs, spec.inputs)
+    w = w.reshape((*taps, *pair) if spec.channels_last else (*pair, *taps))
+    w = jnp.swapaxes(w, *_numbers(spec).rhs_spec[:2]) if spec.swapped else w
     return lax.rev(w, _numbers(spec).rhs_spec[2:]) if spec.flipped else w
 
 
 def _by_lax(spec: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
     return lax.conv_general_dilated(
         x,
-        _as_lax_takes_it(spec, w),
+        as_lax_takes_it(spec, w),
         [axis.stride for axis in spec.axes],
         [(axis.pad_low, axis.pad_high) for axis in spec.axes],
         [axis.spacing for axis in spec.axes],
@@ -128,8 +129,8 @@ def _on_cpu(spec: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
     if version is None:
         return _by_lax(spec, x, w).astype(dtype)
 
-    w = _as_lax_takes_it(spec, w)
-    simple = dataclasses.replace(spec, channels_last=True, flipped=False)
+    w = as_lax_takes_it(spec, w)
+    simple = dataclasses.replace(spec, channels_last=True, flipped=False, swapped=False)
     if spec.channels_last:
         return version(simple, x, w).astype(dtype)
     y = version(simple, jnp.moveaxis(x, 1, -1), jnp.moveaxis(w, (0, 1), (-1, -2)))
@@ -151,7 +152,22 @@ def _filter_grad(version: Version, spec: Convolution, x: jax.Array, y: jax.Array
     return jax.linear_transpose(partial(_batched, version, spec, x), like)(y)[0]
 
 
-conv, conv_on_cpu = partial(_batched, _by_lax), partial(_batched, _on_cpu)
+def _conv(version: Version, spec: Convolution, x: jax.Array, w: jax.Array, *rest: Any) -> jax.Array:
+    return spec.epilogue(_batched(version, spec, x, w), *rest)
+
+
+def bias_grad(spec: Convolution, y: jax.Array) -> jax.Array:
+    summed = [axis for axis, n in enumerate(spec.bias_shape(y.shape)) if n == 1]
+    return y.sum(summed, accumulator(y.dtype), keepdims=True).astype(y.dtype)
+
+
+def with_bias_grad(
+    version: Version, spec: Convolution, x: jax.Array, y: jax.Array
+) -> list[jax.Array]:
+    return [version(spec, x, y), bias_grad(spec, y)]
+
+
+conv, conv_on_cpu = partial(_conv, _by_lax), partial(_conv, _on_cpu)
 filter_grad, filter_grad_on_cpu = partial(_filter_grad, _by_lax), partial(_filter_grad, _on_cpu)
 
 
@@ -162,5 +178,5 @@ def _for_this_machine(
     return f(_on_cpu if jax.default_backend() == "cpu" else _by_lax, spec, *operands)
 
 
-conv_in_jax = partial(_for_this_machine, _batched)
+conv_in_jax = partial(_for_this_machine, _conv)
 filter_grad_in_jax = partial(_for_this_machine, _filter_grad)

@@ -6,7 +6,7 @@
 // filter's gradient, rows are taps, terms are positions and the factors are y.
 #pragma once
 
-#include "xla_ffi/cpu/loops/stage.h"
+#include "xla_ffi/cpu/conv/prefetcher.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 
@@ -27,24 +27,60 @@ struct Lattice {
   Progression along[4];
 };
 
+// What x has for each term.
+enum class Operand {
+  kVectors,  // A vector for each of a sum's.
+  kNumber,   // One number for all of them.
+  kPair,     // Two bfloat16 in place of that, as each lane of the factors has. See `pair_up`.
+};
+
+// Whether the processor gains from taking this dtype in pairs.
+bool multiplies_pairs(DType dtype);
+
+// Gives each float of a stage the bfloat16 of itself and of the float `distance` further on. Two
+// terms that far apart are then one.
+void pair_up(float* stage, int64_t size, int64_t distance);
+
 template <typename R>
 struct Products {
   const R *x, *factors;
   R* sums;
   Lattice rows, terms;
-  int width;        // The vectors of each sum and of each factor.
-  bool broadcasts;  // Whether x has one number for all of them, and not a vector for each.
-  bool starts;      // Whether the sums hold nothing yet.
-  Link* tables;     // Room for a link for each row and each term.
+  int width;  // The vectors of each sum and of each factor.
+  Operand operand;
+  bool starts;   // Whether the sums hold nothing yet.
+  Link* tables;  // Room for a link for each row and each term.
+  Prefetcher* ahead;
 };
 
 template <typename R>
 void add_products(const Products<R>& products);
+
+// The same for a number of plain matrices. Pitches count vectors.
+struct Matrices {
+  struct Side {
+    int64_t count, x_step;
+  };
+  static constexpr int64_t kMostRows = 256;
+
+  int64_t count;
+  const Floats *x, *factors;
+  Floats* sums;
+  int64_t x_pitch, factor_pitch, sum_pitch;
+  Side rows, terms;
+  int width;
+  bool starts;
+  Prefetcher* ahead;
+};
+
+void add_products(const Matrices& matrices);
 
 #if defined(__AVX512BW__) || defined(__aarch64__)
 inline constexpr int kRegistersForSums = 27;
 #else
 inline constexpr int kRegistersForSums = 12;
 #endif
+// With so many vectors of outputs, six rows fit.
+inline constexpr int kPanelWidth = kRegistersForSums / 6;
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA

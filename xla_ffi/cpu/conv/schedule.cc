@@ -3,15 +3,11 @@
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
 
-int lanes_of(DType dtype) { return dtype == DType::kF64 ? kLanes<double> : kLanes<float>; }
+// Of x at one position. With more, too few positions would fit in its stage. One tap has no
+// halo, and takes twice that.
+constexpr int64_t kMostDepthBytes = 256;
 
-int64_t offset_in(const Walk<1>& walk, int64_t index) {
-  int64_t offset = 0;
-  for (int a = 0; a < walk.rank; index /= walk.axes[a++].size) {
-    offset += index % walk.axes[a].size * walk.axes[a].stride[0];
-  }
-  return offset;
-}
+int lanes_of(DType dtype) { return dtype == DType::kF64 ? kLanes<double> : kLanes<float>; }
 
 // The positions of x that one output reads through so many taps.
 double reach(const Taps& axis, int64_t taps) {
@@ -43,9 +39,18 @@ Lanes choose_lanes(const Convolution& conv) {
   };
   // Rough shares of the peak. Only with kOutputs does a load serve several products.
   const double outputs = filled(conv.outputs) * (conv.inputs > 1 || conv.groups == 1 ? 1 : 0.3);
-  const double groups = filled(conv.groups) * 0.55;
+  // Many inputs put the groups far apart, and they are gathered again for each output.
+  const bool has_many_inputs = conv.inputs >= 8;
+  const double groups = filled(conv.groups) * (has_many_inputs ? 0.1 : 0.55);
   const bool interleaves = conv.inputs == 1 && conv.outputs == 1 && conv.groups <= kMaxWidth;
-  const double tiles = !conv.channels_last || interleaves ? 0.35 : 0;
+  double tiles = !conv.channels_last || interleaves ? 0.35 : 0;
+  if (has_many_inputs || (conv.groups == 1 && conv.inputs > 1)) {
+    // Tiles are staged again for each output, which few taps do not repay, and may be too few.
+    double taps = 1, positions = 1;
+    for (const Taps& axis : conv.axes) taps *= axis.taps, positions *= axis.count;
+    tiles *=
+        taps / (taps + 6) * std::min(1.0, conv.sharers.size() * std::ceil(positions / 256) / lanes);
+  }
   if (outputs > std::max(groups, tiles) && conv.outputs > 1) return Lanes::kOutputs;
   if (tiles > groups) return Lanes::kTiles;
   return conv.groups > 1 ? Lanes::kGroups : Lanes::kOutputs;
@@ -58,8 +63,14 @@ Schedule::Schedule(const Convolution& conv, int64_t wanted)
     return ceil_div(vectors, ceil_div(vectors, most_width)) * vector_lanes;
   };
   if (lanes == Lanes::kOutputs) {
-    channels_ = even_blocks(conv.outputs, kRegistersForSums / 6);
-    depth_ = std::min<int64_t>(conv.inputs, vector_lanes);
+    channels_ = even_blocks(conv.outputs, kPanelWidth);
+    // Deep slices add to the sums less often, and shallow ones leave room for more positions.
+    double taps = 1;
+    for (const Taps& axis : conv.axes) taps *= axis.taps;
+    const int64_t fitting = kFilterBytes / kVectorBytes / (taps * channels_);
+    const int64_t most_width =
+        std::clamp<int64_t>(fitting, 1, kMostDepthBytes / kVectorBytes * (taps == 1 ? 2 : 1));
+    depth_ = std::min(conv.inputs, even_blocks(conv.inputs, most_width));
     blocks_ = conv.groups * ceil_div(conv.outputs, channels_);
   } else {
     if (lanes == Lanes::kGroups) {
@@ -72,7 +83,7 @@ Schedule::Schedule(const Convolution& conv, int64_t wanted)
   }
 
   const int64_t y_bytes = slice(0, 0).width * kVectorBytes;
-  const int64_t most_read = kXBytes / (lanes == Lanes::kOutputs ? kVectorBytes : y_bytes);
+  const int64_t most_read = kXBytes / (slice(0, 0).x_width * kVectorBytes);
   taps_ = choose_taps(conv, kFilterBytes / (y_bytes * depth_), most_read / 4);
 
   TileLimits limits{};
@@ -101,6 +112,15 @@ Schedule::Schedule(const Convolution& conv, int64_t wanted)
     return tile_[a] == limits.count[a] || tile_[a] % limits.multiple[a] == 0;
   };
   if (lanes == Lanes::kTiles && aligned(0) && aligned(1) && aligned(2)) per_bundle_ = vector_lanes;
+  if (lanes == Lanes::kOutputs && tile_.volume() == limits.count.volume()) {
+    // Small maps go through the filter together.
+    double read = 1;
+    for (int a = 0; a < 3; ++a) read *= tile_[a] * limits.step[a] + limits.halo[a];
+    const int64_t most =
+        std::min({static_cast<int64_t>(most_read / read), limits.most_results / tile_.volume(),
+                  ceil_div(sharers, ceil_div(wanted, others)), int64_t{Bundle::kMostTiles}});
+    per_bundle_ = ceil_div(sharers, ceil_div(sharers, std::max<int64_t>(most, 1)));
+  }
   for (int kind = 0; kind < 8; ++kind) {
     ends_[kind] = (kind ? ends_[kind - 1] : 0) +
                   ceil_div(sharers * tiles_of_kind(kind).volume(), per_bundle_);
@@ -133,7 +153,7 @@ Bundle Schedule::bundle(int64_t set, int64_t index) const {
       bundle.tiles[k].begin[a] =
           kind >> a & 1 ? conv.axes[a].count - bundle.extent[a] : i % tiles[a] * tile_[a];
     }
-    bundle.tiles[k].example = offset_in(conv.sets, set) + offset_in(conv.sharers, i);
+    bundle.tiles[k].example = example_of(conv, set, i);
   }
   return bundle;
 }
@@ -156,6 +176,7 @@ Slice Schedule::slice(int64_t block, int64_t index) const {
   s.first_x = group * conv.inputs + s.input;
   s.first_y = group * conv.outputs + output;
   s.width = lanes == Lanes::kTiles ? s.count : ceil_div(s.count, vector_lanes);
+  s.x_width = lanes == Lanes::kOutputs ? ceil_div(s.depth, vector_lanes) : s.width;
   return s;
 }
 

@@ -2,6 +2,7 @@
 // each of their sums into slices of x's channels and regions of the filter.
 #pragma once
 
+#include "xla_ffi/cpu/conv/arrays.h"
 #include "xla_ffi/cpu/conv/products.h"
 #include "xla_ffi/plan/plans.h"
 
@@ -19,19 +20,22 @@ enum class Lanes {
 
 Lanes choose_lanes(const Convolution& conv);
 
-// Tiles of y of one extent, which are computed together. There are several only with kTiles.
+// Tiles of y of one extent, which are computed together. There are several with kTiles, and
+// with kOutputs where they are small maps.
 struct Bundle {
+  static constexpr int kMostTiles = 32;
+
   int count;
   Triple extent;
   struct {
     int64_t example;
     Triple begin;
-  } tiles[kLanes<float>];
+  } tiles[kMostTiles];
 };
 
 // The channels of a block of y, and of a slice of x that goes into it.
 struct Slice {
-  int width;
+  int width, x_width;
   int64_t first_y, y_stride, count;
   int64_t first_x, x_stride, x_count;
   int64_t input, depth;  // The filter's inputs that it covers.

@@ -23,16 +23,17 @@ int64_t position(const Triple& size, const Triple& corner, int64_t d, int64_t h,
 }
 
 template <typename R>
-void pad(const Inside& inside, const Triple& extent, Vector<R>* stage, int64_t pitch, int64_t width,
-         double padding) {
+void pad(const Inside& inside, const Triple& extent, Vector<R>* stage, const Triple& pitches,
+         int64_t width, double padding) {
   const Vector<R> value = static_cast<R>(padding) - Vector<R>{};
-  const auto fill = [&](int64_t begin, int64_t end) {
-    for (int64_t w = begin; w < end; ++w) {
-      for (int64_t v = 0; v < width; ++v) stage[w * pitch + v] = value;
-    }
-  };
   for (int64_t d = 0; d < extent[0]; ++d) {
-    for (int64_t h = 0; h < extent[1]; ++h, stage += extent[2] * pitch) {
+    for (int64_t h = 0; h < extent[1]; ++h) {
+      Vector<R>* row = stage + d * pitches[0] + h * pitches[1];
+      const auto fill = [&](int64_t begin, int64_t end) {
+        for (int64_t w = begin; w < end; ++w) {
+          for (int64_t v = 0; v < width; ++v) row[w * pitches[2] + v] = value;
+        }
+      };
       const bool has_row = inside.has_row(d, h);
       fill(0, has_row ? inside.begin[2] : extent[2]);
       if (has_row) fill(inside.end[2], extent[2]);
@@ -128,28 +129,29 @@ template <bool kLoads, typename T>
 
 template <bool kLoads, typename T>
 void move_channels(const Maps& maps, const Channels& channels, const Region& region,
-                   Reals<T>* stage, int64_t pitch, double padding) {
+                   Reals<T>* stage, const Triple& pitches, double padding) {
   const Inside inside(maps.size, region);
   const Triple& extent = region.extent;
-  const int64_t width = ceil_div(channels.count, kLanes<T>),
+  const int64_t width = ceil_div(channels.count, kLanes<T>), pitch = pitches[2],
                 length = inside.end[2] - inside.begin[2];
-  if (kLoads) pad<Real<T>>(inside, extent, stage, pitch, width, padding);
+  if (kLoads) pad<Real<T>>(inside, extent, stage, pitches, width, padding);
   if (length == 0) return;
 
   const bool adjacent = channels.stride == 1 || channels.count == 1;
   const bool transposes = !adjacent && maps.position_stride == 1;
   // Whole rows follow each other in memory, and so do whole slices.
   const int64_t height = inside.end[1] - inside.begin[1];
-  const bool joins = length == maps.size[2] && (transposes || length == extent[2]);
+  const bool joins = length == maps.size[2] && (transposes || length * pitch == pitches[1]);
   const int64_t rows = joins ? height : 1;
-  const int64_t slices =
-      joins && height == maps.size[1] && height == extent[1] ? inside.end[0] - inside.begin[0] : 1;
+  const int64_t slices = joins && height == maps.size[1] && height * pitches[1] == pitches[0]
+                             ? inside.end[0] - inside.begin[0]
+                             : 1;
   const int64_t run = slices * rows * length;
   for (int64_t d = inside.begin[0]; d < inside.end[0]; d += slices) {
     for (int64_t h = inside.begin[1]; h < inside.end[1]; h += rows) {
       const int64_t first = position(maps.size, region.begin, d, h, inside.begin[2]);
       T* row = static_cast<T*>(maps.data) + channels.offset + first * maps.position_stride;
-      Reals<T>* to = stage + position(extent, {}, d, h, inside.begin[2]) * pitch;
+      Reals<T>* to = stage + d * pitches[0] + h * pitches[1] + inside.begin[2] * pitch;
       if (adjacent) {
         move_adjacent<kLoads>(row, maps.position_stride, run, channels.count, to, pitch,
                               maps.size.volume() - first);
@@ -161,7 +163,7 @@ void move_channels(const Maps& maps, const Channels& channels, const Region& reg
           for (int k = 0; k < kLanes<T>; ++k)
             runs[k] = row + std::min(c + k, channels.count - 1) * channels.stride;
           move_runs<kLoads, T>(runs, channels.count - c, run, to + v,
-                               {pitch, length, (extent[2] - length) * pitch});
+                               {pitch, length, pitches[1] - length * pitch});
         }
       }
     }
@@ -211,16 +213,16 @@ void move_tiles(const Maps& maps, std::span<const LaneTile> tiles, const Triple&
 }  // namespace
 
 void load_stage(const Maps& maps, const Channels& channels, const Region& region, void* stage,
-                int64_t pitch, double padding) {
+                const Triple& pitches, double padding) {
   visit_real(maps.dtype, [&]<typename T>(T) {
-    move_channels<true, T>(maps, channels, region, static_cast<Reals<T>*>(stage), pitch, padding);
+    move_channels<true, T>(maps, channels, region, static_cast<Reals<T>*>(stage), pitches, padding);
   });
 }
 
 void store_stage(const Maps& maps, const Channels& channels, const Region& region, void* stage,
-                 int64_t pitch) {
+                 const Triple& pitches) {
   visit_real(maps.dtype, [&]<typename T>(T) {
-    move_channels<false, T>(maps, channels, region, static_cast<Reals<T>*>(stage), pitch, 0);
+    move_channels<false, T>(maps, channels, region, static_cast<Reals<T>*>(stage), pitches, 0);
   });
 }
 

@@ -72,12 +72,26 @@ JAXGRAD_INLINE inline void visit_width(int width, const F& f) {
   });
 }
 
-// Position p of the region starts at vector `p * pitch` of the stage. Lanes past the last channel
-// hold anything, and positions outside the map hold `padding`.
+// The pitches of a stage that has its positions in order, `pitch` vectors apart.
+inline Triple pitches_of(const Triple& extent, int64_t pitch) {
+  return {extent[1] * extent[2] * pitch, extent[2] * pitch, pitch};
+}
+
+// A step along an axis of the region is that axis's pitch in the stage, in vectors. Lanes past the
+// last channel hold a channel or zero, and positions outside the map hold `padding`.
 void load_stage(const Maps& maps, const Channels& channels, const Region& region, void* stage,
-                int64_t pitch, double padding = 0);
+                const Triple& pitches, double padding = 0);
 void store_stage(const Maps& maps, const Channels& channels, const Region& region, void* stage,
-                 int64_t pitch);
+                 const Triple& pitches);
+
+inline void load_stage(const Maps& maps, const Channels& channels, const Region& region,
+                       void* stage, int64_t pitch, double padding = 0) {
+  load_stage(maps, channels, region, stage, pitches_of(region.extent, pitch), padding);
+}
+inline void store_stage(const Maps& maps, const Channels& channels, const Region& region,
+                        void* stage, int64_t pitch) {
+  store_stage(maps, channels, region, stage, pitches_of(region.extent, pitch));
+}
 
 // Where channels are too few to fill a vector, each lane has a tile of its own, and each channel a
 // vector. All `position_stride` channels are moved. The padding is zero.

@@ -12,6 +12,7 @@ namespace jaxgrad::cpu {
   namespace name {                            \
   void run_plan(const Plan&, const Threads&); \
   const char* plan_strategy(const Plan&);     \
+  int64_t multiply_adds(int64_t);             \
   }
 JAXGRAD_DECLARE_BUILD(baseline)
 JAXGRAD_DECLARE_BUILD(avx2)
@@ -23,13 +24,14 @@ struct Build {
   const char* name;
   void (*run)(const Plan&, const Threads&);
   const char* (*strategy)(const Plan&);
+  int64_t (*multiply_adds)(int64_t);
 };
 
 constexpr Build kBuilds[] = {
-    {"baseline", baseline::run_plan, baseline::plan_strategy},
+    {"baseline", baseline::run_plan, baseline::plan_strategy, baseline::multiply_adds},
 #ifdef JAXGRAD_X86_BUILDS
-    {"avx2", avx2::run_plan, avx2::plan_strategy},
-    {"avx512", avx512::run_plan, avx512::plan_strategy},
+    {"avx2", avx2::run_plan, avx2::plan_strategy, avx2::multiply_adds},
+    {"avx512", avx512::run_plan, avx512::plan_strategy, avx512::multiply_adds},
 #endif
 };
 
@@ -58,6 +60,8 @@ void run(const Plan& plan, const Threads& threads) {
 }
 
 std::string strategy(const Plan& plan) { return chosen.load()->strategy(plan); }
+
+int64_t multiply_adds(int64_t rounds) { return chosen.load()->multiply_adds(rounds); }
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;

@@ -13,6 +13,9 @@ namespace jaxgrad::cpu {
 void run(const Plan& plan, const Threads& threads);
 std::string strategy(const Plan& plan);
 
+// Does nothing but independent multiply-adds in float32, to measure their peak. Gives their number.
+int64_t multiply_adds(int64_t rounds);
+
 // The builds of the kernels that this processor can run, from the plainest to the fastest.
 std::vector<std::string> instruction_sets();
 // The build in use: at first the fastest.

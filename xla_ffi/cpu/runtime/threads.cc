@@ -97,6 +97,11 @@ FlushSubnormals::~FlushSubnormals() {
   if (~saved_ & kFlushBits) set_float_mode(saved_);
 }
 
+int64_t Threads::worth(int64_t bytes) const {
+  const int64_t wanted = bytes / kBytesPerThread;
+  return wanted > 1 ? std::max<int64_t>(std::min(wanted, count()), 1) : 1;
+}
+
 std::byte* workspace() {
   struct alignas(64) Block {
     std::byte bytes[kWorkspaceCapacity];
@@ -108,8 +113,7 @@ std::byte* workspace() {
 
 void parallel_ranges(const Threads& threads, int64_t count, int64_t bytes, RangeFunction* function,
                      const void* closure) {
-  int64_t workers = std::min(count, bytes / kBytesPerThread);
-  if (workers > 1) workers = std::min(workers, threads.count());
+  const int64_t workers = count > 1 ? std::min(count, threads.worth(bytes)) : 1;
   if (workers <= 1) {
     function(closure, 0, count);
     return finish_stores();

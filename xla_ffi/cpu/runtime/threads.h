@@ -12,13 +12,16 @@ class Threads {
   virtual int64_t count() const = 0;
   virtual void schedule(std::function<void()> task) const = 0;
 
+  // How many of them gain a loop with this much memory traffic.
+  int64_t worth(int64_t bytes) const;
+
  protected:
   ~Threads() = default;
 };
 
 // Each thread has working memory, aligned to a cache line. The first figure fits in any L2 of
-// today, and the rest of the capacity is for what a loop seldom touches.
-inline constexpr int64_t kWorkspaceBytes = 512 << 10, kWorkspaceCapacity = 1 << 20;
+// today, and the rest of the capacity is for what a loop seldom touches, or reads in order.
+inline constexpr int64_t kWorkspaceBytes = 512 << 10, kWorkspaceCapacity = 4 << 20;
 std::byte* workspace();
 
 using RangeFunction = void(const void* closure, int64_t begin, int64_t end);
