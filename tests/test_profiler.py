@@ -10,7 +10,7 @@ from tests.support.catalogue import CASES, compiled, gradient, real
 
 X = real(64, 48)
 ARGS = [case.args for case in CASES.values()]
-NAMES = {op.name for op in OPS.values()}
+NAMES = {op.name for op in OPS.values()} - {"conv_filter_and_bias_grad"}  # Only rewritten.
 
 
 def compiled_step(implementation):

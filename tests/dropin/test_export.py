@@ -220,6 +220,7 @@ STORED = {
     "hermitian_complete_v1": "hermitian_complete",
     "max_pool2d_v1": "max_pool2d",
     "conv_v1": "depthwise convolution",
+    "conv_v2": "depthwise convolution",
     "segment_sum_v1": "segment_sum",
     "messages_v1": "messages",
     "interpolate_v1": "interpolate",
@@ -238,7 +239,9 @@ def with_cotangent(case):
 @pytest.mark.parametrize("name", STORED)
 def test_a_stored_program_still_runs(name):
     case, artifact = CASES[STORED[name]], export.deserialize(bytearray(path_of(name).read_bytes()))
-    assert targets(artifact) == {f"jaxgrad_{kernel}_v1" for kernel in (case.forward, case.backward)}
+    assert targets(artifact) == {
+        f"jaxgrad_{kernel}_{name[-2:]}" for kernel in (case.forward, case.backward)
+    }
     args = jax.device_put(with_cotangent(case), jax.devices("cpu")[0])
     assert_close(artifact.call(*args), evaluated(with_vjp(case.plain), *args))
 

@@ -49,12 +49,22 @@ def test_each_reason_of_the_first_format_leads_to_the_rules_that_gave_it(tmp_pat
     document = json.loads(STORED.read_text())
     rules = {(op.name, r.reason, r.id) for op in OPS.values() for r in (*op.on_cpu, *op.on_gpu)}
     old = {rule for rule in rules if rule[1] in choices_v1._IDS}
-    assert {reason for _, reason, _ in old} == set(choices_v1._IDS)
+    assert {reason for _, reason, _ in old} == {
+        r for r, id in choices_v1._IDS.items() if id != "dense"
+    }
     for op, reason in {rule[:2] for rule in old}:
         document["choices"][0].update(op=op, default=reason)
         (tmp_path / "old.json").write_text(json.dumps(document))
         ids = {entry.group.rule for entry in Choices.load(tmp_path / "old.json").entries}
         assert ids == {rule[2] for rule in old if rule[:2] == (op, reason)}
+
+
+def test_a_choice_for_a_rule_that_is_gone_is_kept(tmp_path):
+    document = json.loads(STORED.read_text())
+    reason = "XLA runs dense convolutions in one and two dimensions well"
+    document["choices"][0].update(op="conv", default=reason)
+    (tmp_path / "old.json").write_text(json.dumps(document))
+    assert [entry.group.rule for entry in Choices.load(tmp_path / "old.json").entries] == ["dense"]
 
 
 def test_a_choice_of_the_first_format_still_takes_effect(tmp_path):

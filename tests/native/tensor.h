@@ -96,6 +96,11 @@ class Tensor {
     return std::move(*this);
   }
 
+  // By a power of two that keeps its real elements normal.
+  void scale(float factor) {
+    for (int64_t i = 0; i < size(); ++i) set_component(i, component(i) * factor);
+  }
+
   Number operator[](int64_t i) const {
     return is_complex(type.dtype) ? Number(component(2 * i), component(2 * i + 1)) : component(i);
   }
@@ -137,8 +142,8 @@ class Tensor {
     }
   }
 
-  void set_component(int64_t i, int small) {
-    const auto bits = std::bit_cast<uint32_t>(static_cast<float>(small));
+  void set_component(int64_t i, float small) {
+    const auto bits = std::bit_cast<uint32_t>(small);
     switch (real_type(type.dtype)) {
       case DType::kF64:
         return set<double>(i, small);

@@ -510,23 +510,33 @@ class Trials {
   }
 
   Trial conv(bool for_filter) {
-    const int64_t rank = 1 + below(3), last = below(2), flipped = below(2), kind = below(4);
+    // The last kind is for minimal filtering, which whole numbers would turn off.
+    const int64_t rank = 1 + below(3), last = below(2), flipped = below(2), kind = below(5);
+    const bool is_dense = kind == 4;
     const Shape sizes = shape(rank + 2);  // The batch, the axes, and about the channels.
-    const int64_t channels = std::min<int64_t>(sizes.back(), 150);
-    const int64_t groups = kind == 0 ? 1 : kind == 1 ? 1 + below(4) : channels;
-    const int64_t inputs = ceil_div(channels, groups), outputs = 1 + below(kind < 2 ? 20 : 2);
+    const int64_t channels = is_dense ? 12 + below(70) : std::min<int64_t>(sizes.back(), 150);
+    const int64_t groups = kind == 0 || is_dense ? 1 : kind == 1 ? 1 + below(4) : channels;
+    const int64_t inputs = ceil_div(channels, groups),
+                  outputs = is_dense ? 12 + below(40) : 1 + below(kind < 2 ? 20 : 2);
+    const int64_t swapped = groups == 1 && below(2), has_bias = below(2),
+                  has_residual = !for_filter && below(2), rectifies = !for_filter && below(2);
     Trial trial;
-    trial.kernel = for_filter ? "conv_filter_grad_v1" : "conv_v1";
+    trial.kernel = for_filter ? "conv_filter_grad_v2" : "conv_v2";
     trial.has_scratch = for_filter;
-    trial.attributes = {{}, {}, {}, {}, {groups}, {last}, {flipped}};
+    trial.attributes = {{}, {}, {}, {}, {groups}, {last}, {flipped}, {swapped}, {0}};
+    if (!for_filter)
+      trial.attributes.insert(trial.attributes.end(), {{has_bias}, {has_residual}, {rectifies}});
     const auto &strides = trial.attributes[0], &dilations = trial.attributes[1],
                &spacings = trial.attributes[2], &lows = trial.attributes[3];
-    const Shape extents(sizes.begin() + 1, sizes.end() - 1);
+    Shape extents(sizes.begin() + 1, sizes.end() - 1);
+    const int64_t batch = is_dense ? 1 + below(3) : sizes[0];
+    for (int64_t& n : extents) n = is_dense ? 2 + below(rank == 1 ? 90 : rank == 2 ? 10 : 3) : n;
     Shape counts, taps;
     for (int64_t n : extents) {
-      for (int k = 0; k < 3; ++k) trial.attributes[k].push_back(below(3) ? 1 : 2 + below(2));
+      for (int k = 0; k < 3; ++k)
+        trial.attributes[k].push_back(is_dense || below(3) ? 1 : 2 + below(2));
       trial.attributes[3].push_back(below(6) - 1);
-      taps.push_back(1 + below(rank == 1 && kind > 1 ? 40 : 3));
+      taps.push_back(is_dense ? 3 + below(4 - rank) : 1 + below(rank == 1 && kind > 1 ? 40 : 3));
       counts.push_back(
           ceil_div(n * std::min(spacings.back(), rank == 1 ? 3 : strides.back()), strides.back()) +
           below(2));
@@ -538,10 +548,15 @@ class Trials {
       return axes;
     };
     const Type type = real();
-    const int64_t sets = below(6) ? 1 : sizes[0], all = groups * outputs;
-    Tensor x = input(type, laid_out(sizes[0], extents, groups * inputs)),
+    const int64_t sets = below(6) ? 1 : batch, all = groups * outputs;
+    Tensor x = input(type, laid_out(batch, extents, groups * inputs)),
            w = input(type, laid_out(sets, taps, all * inputs)),
-           y = input(type, laid_out(sizes[0], counts, all));
+           y = input(type, laid_out(batch, counts, all)),
+           bias = input(type, laid_out(sets, Shape(rank, 1), all)), residual = input(type, y.shape);
+    if (is_dense) {
+      (for_filter ? x : w).scale(0x1p-10f);
+      trial.slack = 8;
+    }
     const auto flat = [&](const Tensor& t, int64_t example, int64_t position, int64_t channel) {
       const int64_t each = t.size() / t.shape[0], count = t.shape[last ? rank + 1 : 1];
       return example * each +
@@ -556,21 +571,32 @@ class Trials {
           if (i < 0 || i % spacings[a] || i / spacings[a] >= extents[a]) return;
           position = position * extents[a] + i / spacings[a];
         }
-        for_each({sizes[0], all, inputs}, [&](int64_t, const Shape& term) {
+        for_each({batch, all, inputs}, [&](int64_t, const Shape& term) {
           const int64_t example = term[0], to = term[1], from = term[2];
           const int64_t in_y = flat(y, example, o, to),
                         in_w = flat(w, example % sets, flipped ? size_of(taps) - 1 - k : k,
-                                    last ? from * all + to : to * inputs + from);
+                                    last != swapped ? from * all + to : to * inputs + from);
           values[for_filter ? in_w : in_y] +=
               x[flat(x, example, position, to / outputs * inputs + from)].real() *
               (for_filter ? y[in_y] : w[in_w]).real();
         });
       });
     });
+    std::vector<Number> sums_of_y(bias.size());
+    for_each({batch, size_of(counts), all}, [&](int64_t, const Shape& at) {
+      const int64_t in_y = flat(y, at[0], at[1], at[2]), in_bias = at[0] % sets * all + at[2];
+      sums_of_y[in_bias] += y[in_y];
+      if (for_filter) return;
+      const double sum = values[in_y].real() + has_bias * bias[in_bias].real() +
+                         has_residual * residual[in_y].real();
+      values[in_y] = rectifies ? std::max(sum, 0.0) : sum;
+    });
     trial.operands.push_back(std::move(x));
     trial.operands.push_back(std::move(for_filter ? y : w));
     trial.results.push_back(std::move(for_filter ? w : y));
-    trial.values = {std::move(values)};
+    trial.values = {std::move(values), std::move(sums_of_y)};
+    if (has_bias) (for_filter ? trial.results : trial.operands).push_back(std::move(bias));
+    if (has_residual) trial.operands.push_back(std::move(residual));
     return trial;
   }
 

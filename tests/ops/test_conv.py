@@ -1,5 +1,3 @@
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +5,9 @@ import pytest
 from jax import lax
 
 import jaxgrad
+from tests.support.convolutions import CALLS, Conv
 from tests.support.draws import drawing
-from tests.support.harness import REAL, assert_rounded, dtype_name, noise, wide, with_vjp
+from tests.support.harness import REAL, dtype_name, noise, with_vjp
 
 pytestmark = [
     pytest.mark.usefixtures("x64", "quick_compiles"),
@@ -16,98 +15,6 @@ pytestmark = [
 ]
 on_the_cpu = pytest.mark.parametrize("run", ["kernel", "xla"], indirect=True)
 kernels_only = pytest.mark.parametrize("run", ["kernel"], indirect=True)
-
-CALLS = ["conv", "conv", "conv_filter_grad"]
-
-
-class Conv:
-    """A convolution, on arrays that have their channels last."""
-
-    def __init__(
-        self,
-        batch,
-        sizes,
-        taps,
-        groups,
-        inputs=1,
-        outputs=1,
-        *,
-        stride=1,
-        dilation=1,
-        spacing=1,
-        pad=None,
-    ):
-        rank = len(sizes)
-        self.taps, self.strides, self.dilations, self.spacings = (
-            np.broadcast_to(n, rank).tolist() for n in (taps, stride, dilation, spacing)
-        )
-        self.pads = pad or [(k // 2, (k - 1) // 2) for k in self.taps]
-        self.groups = groups
-        self.x_shape = (batch, *sizes, groups * inputs)
-        self.w_shape = (*self.taps, inputs, groups * outputs)
-        self.counts = [
-            (low + (n - 1) * e + high - (k - 1) * d) // s + 1
-            for n, k, s, d, e, (low, high) in zip(
-                sizes,
-                self.taps,
-                self.strides,
-                self.dilations,
-                self.spacings,
-                self.pads,
-                strict=True,
-            )
-        ]
-        self.y_shape = (batch, *self.counts, groups * outputs)
-
-    def exact(self, dy, x, w):
-        """y and both gradients, a tap at a time. Padding is never multiplied."""
-        dy, x, w = (a.reshape(*a.shape[:-1], self.groups, -1) for a in (dy, x, w))
-        y, dx, dw = map(np.zeros_like, (dy, x, w))
-        for tap in itertools.product(*map(range, self.taps)):
-            outputs, elements = [], []
-            for i, k in enumerate(tap):
-                o = np.arange(self.counts[i])
-                at, rest = divmod(
-                    o * self.strides[i] + k * self.dilations[i] - self.pads[i][0], self.spacings[i]
-                )
-                inside = (rest == 0) & (at >= 0) & (at < x.shape[i + 1])
-                outputs.append(o[inside])
-                elements.append(at[inside])
-            written, read = ((slice(None), *np.ix_(*lists)) for lists in (outputs, elements))
-            y[written] += np.einsum("...gi,igo->...go", x[read], w[tap])
-            dx[read] += np.einsum("...go,igo->...gi", dy[written], w[tap])
-            pair = (a.reshape(-1, *a.shape[-2:]) for a in (x[read], dy[written]))
-            dw[tap] = np.einsum("ngi,ngo->igo", *pair)
-        return y.reshape(self.y_shape), dx.reshape(self.x_shape), dw.reshape(self.w_shape)
-
-    def function(self, channels_last, library=jaxgrad):
-        axes = "DHW"[-len(self.taps) :]
-        numbers = (f"N{axes}C", f"{axes}IO", f"N{axes}C") if channels_last else None
-
-        def f(x, w):
-            if not channels_last:
-                x, w = jnp.moveaxis(x, -1, 1), jnp.moveaxis(w, (-1, -2), (0, 1))
-            y = library.conv_general_dilated(
-                x, w, self.strides, self.pads, self.spacings, self.dilations, numbers, self.groups
-            )
-            return y if channels_last else jnp.moveaxis(y, 1, -1)
-
-        return f
-
-    def arrays(self, dtype):
-        return [
-            noise(shape, dtype, i)
-            for i, shape in enumerate((self.y_shape, self.x_shape, self.w_shape))
-        ]
-
-    def check(self, run, channels_last, dtype=jnp.float32):
-        arrays = self.arrays(dtype)
-        exact = self.exact(*map(wide, arrays))
-        magnitudes = self.exact(*(np.abs(wide(a)) for a in arrays))
-        for results in run(with_vjp(self.function(channels_last)), *arrays, calls=CALLS):
-            for got, want, magnitude in zip(results, exact, magnitudes, strict=True):
-                assert_rounded(got, want, magnitude, dtype)
-
 
 KINDS = {
     "depthwise": Conv(2, (9, 11), 3, 40),
@@ -124,6 +31,10 @@ KINDS = {
     "transposed": Conv(1, (3, 4, 5), 2, 1, 17, 16, spacing=2, pad=[(1, 1)] * 3),
     "pointwise": Conv(2, (7, 8), 1, 1, 5, 6, stride=2, pad=[(1, 2), (0, 0)]),
     "patches": Conv(2, (9, 13), (2, 3), 1, 3, 5, stride=(2, 3), pad=[(0, 0), (1, 0)]),
+    "small maps together": Conv(37, (3, 4), 2, 1, 70, 20, stride=(1, 2)),
+    "into few channels": Conv(2, (6, 5), 2, 1, 20, 2),
+    "output phases": Conv(2, (5, 6), (4, 6), 1, 9, 2, spacing=(2, 3), pad=[(2, 1), (6, -1)]),
+    "input phases": Conv(2, (7, 41), (2, 8), 1, 2, 9, stride=(1, 4), pad=[(0, 1), (3, -2)]),
     "cropped": Conv(2, (9, 9), 3, 16, pad=[(-2, 1), (0, -1)]),
 }
 EXTREMES = {
@@ -155,7 +66,12 @@ def test_extremes(run, name, channels_last):
 @pytest.mark.parametrize("dtype", [t for t in REAL if t != jnp.float32], ids=dtype_name)
 @pytest.mark.parametrize(
     ("name", "channels_last"),
-    [("multiplier", True), ("three channels", True), ("transposed", False)],
+    [
+        ("multiplier", True),
+        ("three channels", True),
+        ("transposed", False),
+        ("small maps together", True),
+    ],
 )
 def test_each_dtype_is_rounded_once(run, name, channels_last, dtype):
     KINDS[name].check(run, channels_last, dtype)
@@ -187,7 +103,9 @@ def test_random_calls(run, for_examples):
 
 @kernels_only
 @layouts
-@pytest.mark.parametrize("name", ["strided", "one channel", "three channels", "few groups"])
+@pytest.mark.parametrize(
+    "name", ["strided", "one channel", "three channels", "few groups", "into few channels"]
+)
 def test_a_nan_reaches_only_what_depends_on_it(run, name, channels_last):
     conv = KINDS[name]
     dy, x, w = conv.arrays(np.float32)

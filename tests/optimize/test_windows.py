@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxgrad
 from tests.optimize.checks import assert_equivalent, kernels, ours, primitives, rewritten
-from tests.support.harness import assert_same, noise, with_vjp
+from tests.support.harness import assert_same, custom_calls, noise, with_vjp
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compiles"),
@@ -43,10 +43,20 @@ def convolution(x, w, stride=1, spacing=1, groups=1, layout=None):
         (((2, 9, 8, 6), (6, 3, 3, 2), 1, 1, 3, ("NHWC", "OHWI", "NCHW")), BOTH_PASSES),
         (((3, 20, 1), (5, 1, 1)), BOTH_PASSES),
         (((1, 5, 6, 7, 2), (3, 3, 3, 2, 4), 2), BOTH_PASSES),
-        (((2, 9, 8, 3), (3, 3, 3, 4)), ["conv_filter_grad"]),
-        (((2, 9, 8, 3), (3, 3, 3, 8), 1, 2), ["conv", "conv_filter_grad"]),
+        (((2, 9, 8, 3), (3, 3, 3, 4)), BOTH_PASSES),
+        (((2, 9, 8, 3), (3, 3, 3, 8), 1, 2), BOTH_PASSES),
+        (((2, 9, 8, 3), (1, 1, 3, 5)), BOTH_PASSES),
     ],
-    ids=["depthwise", "channels first", "grouped", "one channel", "3-D", "dense", "transposed"],
+    ids=[
+        "depthwise",
+        "channels first",
+        "grouped",
+        "one channel",
+        "3-D",
+        "dense",
+        "transposed",
+        "one tap",
+    ],
 )
 def test_a_convolution_gets_its_kernels_by_default(call, wanted):
     f, *args = convolution(*call)
@@ -54,13 +64,48 @@ def test_a_convolution_gets_its_kernels_by_default(call, wanted):
     assert_equivalent(jaxgrad.jit(f)(*args), jax.jit(f)(*args))
 
 
-@pytest.mark.parametrize(("window", "stride"), [(1, 1), (1, 2), (4, 4)])
-def test_windows_side_by_side_are_a_matrix_product(window, stride):
-    f, *args = convolution((2, 9, 8, 3), (window, window, 3, 5), stride)
-    program = jaxgrad.jit(f).lower(*args).compile()
+@pytest.mark.parametrize("window", [1, 4])
+def test_one_window_is_a_matrix_product(window):
+    f, args = with_vjp(valid(1)), [(2, 1, 1, 5), (2, window, window, 3), (window, window, 3, 5)]
+    program = jaxgrad.jit(f).lower(*(args := list(map(noise, args)))).compile()
     assert " convolution(" not in program.as_text()
-    assert "jaxgrad_conv_v1" not in program.as_text()
+    assert custom_calls(program) == []
     assert_equivalent(program(*args), jax.jit(f)(*args))
+
+
+@pytest.mark.parametrize(("channels", "side", "calls"), [(1, 32, []), (4, 16, ["conv"])])
+def test_xlas_convolution_is_not_left_in_a_loop(channels, side, calls):
+    def f(x, w):
+        return lax.fori_loop(0, 3, lambda _, x: lax.conv(x, w / 9, (1, 1), "SAME"), x)
+
+    args = noise((1, channels, side, side)), noise((channels, channels, 3, 3))
+    lowered = jaxgrad.jit(f).lower(*args)
+    assert "stablehlo.convolution" not in lowered.as_text()
+    program = lowered.compile()
+    assert custom_calls(program) == calls
+    assert_equivalent(program(*args), jax.jit(f)(*args))
+
+
+@pytest.mark.parametrize(
+    ("layout", "channels"), [(None, 3), (None, 1), (("NHWC", "HWIO", "NCHW"), 3)], ids=str
+)
+def test_patches_side_by_side_are_only_moved_and_lose_what_jaxs_lose(layout, channels):
+    def f(x):
+        return lax.conv_general_dilated_patches(
+            x, (3, 4), (3, 4), [(1, 0), (0, 2)], None, None, layout
+        )
+
+    x = noise((2, 9, 11, channels) if layout else (2, channels, 9, 11))
+    x.flat[::37], x.flat[::41] = np.inf, np.nan
+    assert not {"conv_general_dilated", "jaxgrad_conv"} & set(primitives(jaxgrad.jit(f), x))
+    np.testing.assert_array_equal(jaxgrad.jit(f)(x), jax.jit(f)(x), strict=True)
+
+
+def test_a_filter_that_only_looks_like_that_of_patches_is_convolved_with():
+    def f(x):
+        return lax.conv(x, jnp.eye(4, k=1).reshape(4, 1, 2, 2), (2, 2), "VALID")
+
+    assert rewritten(f, noise((2, 1, 8, 8))) == ["conv"]
 
 
 def test_a_convolution_is_left_alone_on_a_gpu():
@@ -221,16 +266,8 @@ def valid(stride):
     return lambda x, w: lax.conv_general_dilated(x, w, (stride,) * 2, "VALID", None, None, layout)
 
 
-def spaced(x, w):
-    return lax.conv_transpose(x, w, (2, 2), "SAME")
-
-
 LEFT_TO_XLA = {
     "one window": (valid(1), (8, 4, 4, 32), (4, 4, 32, 1)),
-    "grey patches": (valid(4), (2, 16, 16, 1), (4, 4, 1, 32)),
-    "many channels to one": (valid(1), (2, 16, 16, 64), (3, 3, 64, 1)),
-    "a large filter on small maps": (spaced, (8, 4, 4, 128), (3, 3, 128, 128)),
-    "few positions": (with_vjp(valid(1)), (2, 2, 2, 64), (2, 4, 4, 64), (3, 3, 64, 64)),
     "small overlapping windows": (
         lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2, 2, 1), (1,) * 4, "SAME"),
         (8, 9, 9, 16),
@@ -245,29 +282,6 @@ def test_what_xla_runs_faster_gets_no_kernel(name):
     f, args = LEFT_TO_XLA[name][0], [noise(shape) for shape in LEFT_TO_XLA[name][1:]]
     assert kernels(jaxgrad.jit(f), *args) == []
     assert_equivalent(jaxgrad.jit(f)(*args), jax.jit(f)(*args))
-
-
-@pytest.mark.parametrize(
-    ("side", "taps", "calls"), [(4, 3, []), (8, 1, []), (8, 3, BOTH_PASSES), (16, 1, BOTH_PASSES)]
-)
-@pytest.mark.parametrize("stride", [1, 2])
-def test_wide_groups_get_kernels_only_on_larger_maps(side, taps, calls, stride):
-    def conv(x, w):
-        layout = "NHWC", "HWIO", "NHWC"
-        return lax.conv_general_dilated(x, w, (stride,) * 2, "SAME", None, None, layout, 4)
-
-    shapes = (2, side, side, 64), (2, side * stride, side * stride, 64), (taps, taps, 16, 64)
-    f, args = with_vjp(conv), list(map(noise, shapes))
-    assert sorted(kernels(jaxgrad.jit(f), *args)) == calls
-    assert_equivalent(jaxgrad.jit(f)(*args), jax.jit(f)(*args))
-
-
-@pytest.mark.parametrize(
-    ("side", "channels", "is_product"), [(16, 3, False), (4, 3, True), (16, 8, True)]
-)
-def test_large_colour_patches_stay_a_convolution(side, channels, is_product):
-    args = noise((2, 64, 64, channels)), noise((side, side, channels, 32))
-    assert ("dot_general" in jaxgrad.jit(valid(side)).lower(*args).as_text()) == is_product
 
 
 @pytest.mark.parametrize(("shape", "is_rewritten"), [((32, 1, 128), False), ((32, 4, 128), True)])

@@ -1,4 +1,4 @@
-"""`lax.conv_general_dilated_patches`, which copies each window by a convolution with an identity."""
+"""`lax.conv_general_dilated_patches`, which copies windows by convolving with an identity."""
 
 from typing import Any, NamedTuple
 
