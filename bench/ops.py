@@ -72,7 +72,7 @@ def _measure_pass(
     # A linear op's gradient depends on no operand but its counts or ids.
     is_linear = len(case.shapes) == 1 and case.op != "max_pool"
     read = [args[0], *args[1 + len(case.shapes) :]] if backward and is_linear else args
-    timed = {}
+    timed: dict[str, timing.Round] = {}
     if "limit" in contenders and case.op == "dense":
         timed["peak"] = partial(arithmetic.peak_round, arithmetic.useful_flops(native, *args))
     elif "limit" in contenders and len(read) <= _MOST_BUFFERS:

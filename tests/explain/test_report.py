@@ -75,11 +75,9 @@ def test_the_reversals_in_a_convolutions_gradient_are_no_rows_and_no_near_misses
 
     w = jax.ShapeDtypeStruct((32, 32, 3, 3), jnp.float32)
     report = jaxgrad.explain(jax.grad(dense), w, MAPS)
-    assert [(miss.op, "dense convolutions" in miss.reason) for miss in report.near_misses] == [
-        ("conv", True)
-    ] * 3
+    assert sorted(row.op for row in report.rows) == ["conv"] * 3 + ["conv_filter_grad"] * 2
+    assert not report.near_misses
     assert "flip" not in str(report)
-    assert str(report).count("jaxgrad.tune") == 1
 
 
 def with_custom_rule(f):

@@ -119,6 +119,13 @@ def convolution(r, x, other):
     return lax.conv_general_dilated(x, w, strides, padding, spacing, None, numbers, groups)
 
 
+def layer(r, x, other):
+    x = x.reshape(1, x.shape[0] if x.ndim else 1, -1)
+    y = lax.conv(x, factor(r, (9, x.shape[1], 3), other) / 4, (1,), "SAME")
+    y += factor(r, r.choice([(9, 1), (9, 1), (9, 1), y.shape, y.shape[2:]]), other)
+    return r.choice([jax.nn.relu, jnp.abs, lambda y: jnp.maximum(y, 0), lambda y: y])(y)
+
+
 def filter_along_an_axis(r, x, other):
     axis = axis_of(r, x)
     rows = jnp.moveaxis(x, axis, -1)
@@ -222,7 +229,7 @@ def in_control_flow(r, x, other):
 STEPS = [
     *(tile, repeat, repeat_by_counts, flip, multiply, multiply, multiply_by_expansion),
     *(pool, pool_between_transposes, dilated_window, max_window, mean_over_runs),
-    *(convolution, filter_along_an_axis, resize, constant_matrix, constant_indices),
+    *(convolution, layer, filter_along_an_axis, resize, constant_matrix, constant_indices),
     *(sum_by_ids, messages, dropout, sum_over_leading_axes),
     *(broadcast_and_reshape, reshape_and_sum, matrix_product, in_control_flow),
 ]

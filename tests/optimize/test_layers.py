@@ -21,9 +21,8 @@ ARGS = X, W, B = noise((2, SIDE, SIDE, SIDE)), noise((3, 3, SIDE, SIDE)) / 8, no
 
 
 def conv(x, w):
-    placed = jax.typeof(x).sharding if any(jax.typeof(x).sharding.spec) else None
     layout = "NHWC", "HWIO", "NHWC"
-    return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, layout, out_sharding=placed)
+    return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, layout)
 
 
 def epilogues(f, *args):
@@ -120,8 +119,8 @@ def test_a_fused_step_may_be_sharded_by_its_batch(kind):
     step, kinds = with_vjp(LAYERS["a block"][0]), (getattr(jax.sharding.AxisType, kind),)
     want = jax.jit(step)(X, *ARGS)
     with jax.set_mesh(jax.make_mesh((2,), ("d",), kinds, devices=jax.devices("cpu")[:2])):
-        x = jax.device_put(X, jax.P("d"))
-        program = jaxgrad.jit(step).lower(x, x, W, B).compile()
-        got = jax.device_get(program(x, x, W, B))
+        x, w, b = jax.device_put(ARGS, (jax.P("d"), jax.P(), jax.P()))
+        program = jaxgrad.jit(step).lower(x, x, w, b).compile()
+        got = jax.device_get(program(x, x, w, b))
     assert "conv_filter_and_bias_grad" in program.as_text()
     assert_equivalent(got, jax.device_get(want))

@@ -9,10 +9,9 @@ import jax
 
 from jaxgrad._base.config import Policy
 from jaxgrad._dispatch.survey.flow import UNFUSED
-from jaxgrad._rewrite.candidate import Applied, Candidate
+from jaxgrad._rewrite.candidate import Applied, Candidate, traced_in
 from jaxgrad._rewrite.canonical import Graph, Node, View, long_axes, without_units
 from jaxgrad._rewrite.find import Candidates, fusion_at
-from jaxgrad._rewrite.pattern import neutral_settings
 from jaxgrad.ops.conv.primitives import conv_filter_and_bias_grad_p, conv_filter_grad_p, conv_p
 from jaxgrad.ops.conv.spec import Convolution
 from jaxgrad.ops.primitive import bind
@@ -64,9 +63,14 @@ def bias_or_residual(found: Candidates, node: Node) -> Candidate | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _relu_form(aval: Any) -> dict[str, Any]:
-    with neutral_settings():
-        return Graph(jax.make_jaxpr(jax.nn.relu)(aval).jaxpr).outputs[0].form()
+def _relu_form(context: Any, aval: Any) -> dict[str, Any]:
+    return Graph(traced_in(context, jax.nn.relu, [aval]).jaxpr).outputs[0].form()
+
+
+def _is_relu(node: Any) -> bool:
+    """With JAX's own derivative."""
+    is_call = node.name == "custom_jvp_call"
+    return is_call and node.form() == _relu_form(node.eqn.ctx, node.atom.aval)
 
 
 def _beside_zero(node: Node) -> View | None:
@@ -98,7 +102,7 @@ def rectified(found: Candidates, node: Node) -> Candidate | None:
         return None
     if relu.name == "max" and _beside_zero(relu):
         op = _grown(behind[0], relu, activation="max")
-    elif relu.name == "custom_jvp_call" and relu.form() == _relu_form(relu.atom.aval):
+    elif _is_relu(relu):
         op = _grown(behind[0], relu, activation="relu")
     else:
         return None

@@ -28,7 +28,9 @@ def _patches(spec: _Patches, x: jax.Array) -> jax.Array:
 def _by_reshapes(spec: _Patches, policy: Policy, x: jax.Array) -> jax.Array:
     given, _, wanted = spec.dimension_numbers
     y = x.transpose(*given)
-    y = lax.pad(y, x.dtype.type(0), [(0, 0, 0)] * 2 + [(*pad, 0) for pad in spec.padding])
+    y = lax.pad(
+        y, x.dtype.type(0), [(0, 0, 0)] * 2 + [(low, high, 0) for low, high in spec.padding]
+    )
     split = [(n // taps, taps) for n, taps in zip(y.shape[2:], spec.filter_shape, strict=True)]
     y = y[:, :, *(slice(count * taps) for count, taps in split)].reshape(sum(split, y.shape[:2]))
     y = y.transpose(0, *range(2, y.ndim, 2), 1, *range(3, y.ndim, 2))

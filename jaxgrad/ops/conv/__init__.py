@@ -39,8 +39,8 @@ def conv_general_dilated(
 ) -> jax.Array:
     """`jax.lax.conv_general_dilated`, which also fits the argument of that name in flax's layers.
 
-    On a CPU, depthwise, grouped, one-channel and 3-D convolutions and their gradients run as
-    kernels. Sums are carried in at least float32 and rounded once. All else is left to XLA.
+    On a CPU, convolutions in up to three dimensions and their gradients run as kernels. Sums are
+    carried in at least float32 and rounded once. All else is left to XLA.
 
     Args:
       lhs: the maps, with a batch axis, a channel axis and the axes to convolve.
@@ -52,7 +52,8 @@ def conv_general_dilated(
       dimension_numbers: the layouts, such as ``("NHWC", "HWIO", "NHWC")``. None is channels first.
       feature_group_count: the groups of channels. With one for each channel, it is depthwise.
       batch_group_count: the groups of the batch.
-      precision: for XLA. The kernels always have the highest.
+      precision: ``"highest"`` asks for direct sums. Otherwise a dense convolution may use minimal
+        filtering, whose error is within 3e-6 of the result's norm.
       preferred_element_type: the result's dtype. One other than the operands' is left to XLA.
       out_sharding: the result's sharding.
       implementation: ``"auto"``, ``"kernel"``, ``"xla"``, or None for the default.

@@ -78,7 +78,7 @@ class _Conv(Primitive):
 class _FilterAndBiasGrad(Primitive):
     """Likewise, any transformation sees the two apart."""
 
-    def bind(self, x: Any, y: Any, **params: Any) -> Any:  # type: ignore[override]
+    def bind(self, x: Any, y: Any, **params: Any) -> Any:
         if internals.is_staging():
             return super().bind(x, y, **params)
         return [conv_filter_grad_p.bind(x, y, **params), xla.bias_grad(params["spec"], y)]

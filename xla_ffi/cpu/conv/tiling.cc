@@ -107,8 +107,9 @@ Footprint footprint_of(const Convolution& conv, const Tiling& t, bool for_filter
     taps *= t.axes[a].taps;
   }
   const int64_t staged_taps = taps / t.axes[0].taps * t.axes[0].points();
-  f.stage =
-      std::max(positions * std::max<int64_t>(in, kPanelWidth), staged_taps * inputs * kPanelWidth);
+  const int64_t filter_row = t.axes[1].points() * t.axes[2].taps * kFilterRun;
+  f.stage = std::max({positions * std::max<int64_t>(in, kPanelWidth),
+                      staged_taps * inputs * kPanelWidth, filter_row});
   f.totals = for_filter ? 2 * taps * inputs * out : 0;
   f.all = t.points * (f.x + f.y + f.filter * t.kept_slices) + 2 * f.stage + f.totals;
   return f;

@@ -9,6 +9,9 @@
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 
+// A filter is transformed so many vectors at a time, which then stay in the L1 cache.
+inline constexpr int64_t kFilterRun = 8;
+
 // The vectors of each array in a thread's workspace.
 struct Footprint {
   int64_t x, y, filter;  // For each point. They are odd, so that points fall in different sets.

@@ -11,8 +11,6 @@ namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
 
 constexpr int64_t kFloats = kLanes<float>;
-// A filter is transformed so many vectors at a time, which then stay in the L1 cache.
-constexpr int64_t kFilterRun = 8;
 // The gradient's sums move from float to double after so many blocks.
 constexpr int64_t kBlocksInFloat = 32;
 // A part of it has so many at least, which outweigh bringing its sums back from the points.
