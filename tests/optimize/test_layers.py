@@ -57,6 +57,10 @@ LAYERS = {
     ),
     "a maximum with one": (lambda x, w, b: jnp.maximum(conv(x, w) + b, 1), Epilogue(True)),
     "another derivative": (lambda x, w, b: straight_through(conv(x, w) + b), Epilogue(True)),
+    "a broadcast mask": (
+        lambda x, w, b: (jax.nn.relu(y := conv(x[:1], w)), y > jnp.zeros_like(x)),
+        Epilogue(),
+    ),
     "used again": (used_again, Epilogue(True)),
     "another comparison": (lambda x, w, b: (jax.nn.relu(y := conv(x, w)), y < 0), Epilogue()),
 }

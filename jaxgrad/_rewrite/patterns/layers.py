@@ -25,10 +25,8 @@ def _conv_behind(found: Candidates, x: View, *readers: Node) -> tuple[Applied, A
     inner = found.behind(x, readers)
     if not inner or inner.is_direct or inner.primitive is not conv_p or not (op := inner.op):
         return None
-    fits = (
-        without_units(op.results[0].shape) == without_units(x.shape)
-        and readers[0].size == x.node.size
-    )
+    fits = without_units(op.results[0].shape) == without_units(x.shape)
+    fits &= all(reader.size == x.node.size for reader in readers)
     return (op, inner.nodes) if fits and not op.spec.epilogue.activation else None
 
 
