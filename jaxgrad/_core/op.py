@@ -76,6 +76,9 @@ class Op:
     full_operands: int = 1
     # For each result, the spec and the positions of the operands that would give it alone.
     parts: Callable[[Any], list[tuple[Any, tuple[int, ...]]]] | None = None
+    # If its kernel may be quicker on a restated problem: from the spec, a function that calls the
+    # kernel with any spec and operands, and the operands, to a list of the results.
+    around_kernel: Callable[..., list[Any]] | None = None
     # As `xla`, where XLA:CPU runs another way of writing it faster.
     xla_on_cpu: Callable[..., Any] | None = None
     # As `xla`, where JAX's own derivatives of that would be slow or inaccurate.

@@ -132,12 +132,14 @@ def _through_kernel(op: Op, spec: Spec, site: Site, parts: int = 1) -> sharding.
     backend = site.backend
     assert isinstance(backend, Backend)
 
-    def run(*operands: jax.Array) -> list[jax.Array]:
+    def run(spec: Spec, *operands: jax.Array) -> list[jax.Array]:
         types = op.as_list(op.types(spec, *map(jax.typeof, operands)))
         results = op.kernel(spec, *operands).emit(op.name, backend, operands, parts)
         return [y.reshape(aval.shape) for y, aval in zip(results, types, strict=True)]
 
-    return run
+    if op.around_kernel:
+        return functools.partial(op.around_kernel, spec, run)
+    return functools.partial(run, spec)
 
 
 def _function(op: Op, spec: Spec, route: Route, ctx: mlir.LoweringRuleContext) -> sharding.Function:

@@ -104,7 +104,15 @@ def test_random_calls(run, for_examples):
 @kernels_only
 @layouts
 @pytest.mark.parametrize(
-    "name", ["strided", "one channel", "three channels", "few groups", "into few channels"]
+    "name",
+    [
+        "strided",
+        "one channel",
+        "three channels",
+        "few groups",
+        "into few channels",
+        "output phases",
+    ],
 )
 def test_a_nan_reaches_only_what_depends_on_it(run, name, channels_last):
     conv = KINDS[name]

@@ -16,7 +16,7 @@ from jaxgrad._base.config import Policy
 from jaxgrad._base.tracing import is_static_array, type_of
 from jaxgrad._core import sharding
 from jaxgrad._native.call import INEXACT
-from jaxgrad.ops.conv import phases
+from jaxgrad.ops.conv import input_phases
 from jaxgrad.ops.conv.spec import Convolution, Taps
 
 Order = tuple[int, ...]
@@ -48,10 +48,10 @@ class Reading:
             taps, outputs = [axis.taps for axis in spec.axes], spec.groups * spec.outputs
             pair = (spec.inputs, outputs)[:: 1 if spec.channels_last != spec.swapped else -1]
             shape = (*taps, *pair) if spec.channels_last else (*pair, *taps)
-            result = padded(phases.filter_grad(spec, policy, x, other).reshape(shape), 1)
+            result = padded(input_phases.filter_grad(spec, policy, x, other).reshape(shape), 1)
         else:
             w = padded(other, -1).reshape(spec.filter_shape(x.shape))
-            result = phases.conv(spec, policy, x, w)
+            result = input_phases.conv(spec, policy, x, w)
         return lax.transpose(result, [self.result.index(axis) for axis in range(result.ndim)])
 
 

@@ -14,7 +14,7 @@ from jaxgrad._base.config import Policy, resolve
 from jaxgrad._core import remat, sharding
 from jaxgrad._core.op import Op
 from jaxgrad._native.call import Buffer, KernelCall, attributes, scratch_for_sums
-from jaxgrad.ops.conv import dispatch, xla
+from jaxgrad.ops.conv import dispatch, output_phases, xla
 from jaxgrad.ops.conv.spec import Convolution, Taps
 from jaxgrad.ops.primitive import bind, define, make_bilinear
 
@@ -101,6 +101,7 @@ conv_p = define(
         pipelines=dispatch.is_pipelined,
         xla_on_cpu=xla.conv_on_cpu,
         in_jax=xla.conv_in_jax,
+        around_kernel=output_phases.around,
         example=_example,
     ),
     _Conv,
