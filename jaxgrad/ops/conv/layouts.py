@@ -45,10 +45,8 @@ class Reading:
             return w if spec == whole else lax.pad(w, w.dtype.type(0), amounts)
 
         if self.is_filter_grad:
-            taps, outputs = [axis.taps for axis in spec.axes], spec.groups * spec.outputs
-            pair = (spec.inputs, outputs)[:: 1 if spec.channels_last != spec.swapped else -1]
-            shape = (*taps, *pair) if spec.channels_last else (*pair, *taps)
-            result = padded(input_phases.filter_grad(spec, policy, x, other).reshape(shape), 1)
+            dw = input_phases.filter_grad(spec, policy, x, other)
+            result = padded(dw.reshape(spec.stored_filter_shape), 1)
         else:
             w = padded(other, -1).reshape(spec.filter_shape(x.shape))
             result = input_phases.conv(spec, policy, x, w)

@@ -146,6 +146,13 @@ class Convolution(Spec):
         sets = tuple(n if kept else 1 for n, kept in zip(batch, self.kept, strict=False))
         return self._shape(sets, "taps", self.groups * self.inputs * self.outputs)
 
+    @property
+    def stored_filter_shape(self) -> tuple[int, ...]:
+        """Of one filter, with its two kinds of channels apart."""
+        taps, pair = [axis.taps for axis in self.axes], (self.inputs, self.groups * self.outputs)
+        pair = pair if self.channels_last != self.swapped else pair[::-1]
+        return (*taps, *pair) if self.channels_last else (*pair, *taps)
+
     def bias_shape(self, batch: tuple[int, ...]) -> tuple[int, ...]:
         sets, ones = self.filter_shape(batch)[: self.batch_rank], (1,) * len(self.axes)
         channels = self.groups * self.outputs

@@ -29,9 +29,7 @@ def _numbers(spec: Convolution) -> lax.ConvDimensionNumbers:
 
 
 def as_lax_takes_it(spec: Convolution, w: jax.Array) -> jax.Array:
-    taps, outputs = [axis.taps for axis in spec.axes], spec.groups * spec.outputs
-    pair = (spec.inputs, outputs) if spec.channels_last != spec.swapped else (outputs, spec.inputs)
-    w = w.reshape((*taps, *pair) if spec.channels_last else (*pair, *taps))
+    w = w.reshape(spec.stored_filter_shape)
     w = jnp.swapaxes(w, *_numbers(spec).rhs_spec[:2]) if spec.swapped else w
     return lax.rev(w, _numbers(spec).rhs_spec[2:]) if spec.flipped else w
 
