@@ -1,4 +1,4 @@
-"""Faster drop-in tile, repeat, multiply, flip, pooling, convolution, segment sum and resize."""
+"""Faster drop-in ops for JAX, and one line that finds them in an unedited model."""
 
 import importlib
 import pkgutil
@@ -16,11 +16,14 @@ if not _is_run or "jax" in sys.modules:
     from jaxgrad._base import __version__ as __version__
     from jaxgrad._base.choices import Choices as Choices
     from jaxgrad._base.config import default_implementation as default_implementation
+    from jaxgrad.ops.attention import *
     from jaxgrad.ops.conv import *
+    from jaxgrad.ops.cross_entropy import *
     from jaxgrad.ops.edges import *
     from jaxgrad.ops.flip import *
     from jaxgrad.ops.hermitian import *
     from jaxgrad.ops.multiply import *
+    from jaxgrad.ops.norm import *
     from jaxgrad.ops.pool.average import *
     from jaxgrad.ops.pool.maximum import *
     from jaxgrad.ops.repeat import *

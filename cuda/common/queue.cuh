@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "cuda/common/platform.cuh"
 #include "xla_ffi/plan/plans.h"
@@ -88,8 +89,11 @@ void enqueue(const EdgeTakePlan& plan, Queue& queue);
 void enqueue(const EdgeDotsPlan& plan, Queue& queue);
 void enqueue(const ResizePlan& plan, Queue& queue);
 void enqueue(const LimitPlan& plan, Queue& queue);
-inline void enqueue(const Convolution&, Queue&) {
-  throw std::invalid_argument("on a GPU, convolutions are left to XLA and cuDNN");
+template <typename P>
+  requires std::is_base_of_v<Convolution, P> || std::is_base_of_v<Normalization, P> ||
+           std::is_base_of_v<Exponentials, P> || std::is_base_of_v<Attention, P>
+void enqueue(const P&, Queue&) {
+  throw std::invalid_argument("on a GPU, this op is left to XLA and cuDNN");
 }
 
 // The product with `scale`, unrounded, in place of the plan's y.

@@ -40,15 +40,19 @@ def array(value: Any, function: str, name: str) -> ArrayLike:
     raise TypeError(f"{function}: {name} must be an array or a scalar, got {type(value)}")
 
 
+def optional_array(value: Any, function: str, name: str) -> ArrayLike | None:
+    return None if value is None else array(value, function, name)
+
+
 def staged(*, arrays: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Jits a function whose first arguments come from `array`, and whose others are static."""
+    """Jits a function whose first arguments are arrays or None, and whose others are static."""
 
     def decorate(f: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(f)
         def converting(*args: Any) -> Any:
             # `jax.disable_jit` and `jax.debug_nans` call the function with what the user gave.
-            given = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in args[:arrays])
-            return f(*map(_on_current_mesh, given), *args[arrays:])
+            given = (x if x is None else _on_current_mesh(x) for x in args[:arrays])
+            return f(*given, *args[arrays:])
 
         static = range(arrays, len(inspect.signature(f).parameters))
         return jax.jit(converting, static_argnums=tuple(static), inline=_INLINE)
@@ -56,8 +60,9 @@ def staged(*, arrays: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     return decorate
 
 
-def _on_current_mesh(x: jax.Array) -> jax.Array:
+def _on_current_mesh(x: Any) -> jax.Array:
     """An array from the host has no mesh, and jnp's results have the one that is set."""
+    x = x if isinstance(x, jax.Array) else jnp.asarray(x)
     if jax.sharding.get_abstract_mesh().explicit_axes and jax.typeof(x).sharding.mesh.empty:
         return jax.sharding.reshard(x, jax.P(*[None] * x.ndim))
     return x
@@ -70,6 +75,28 @@ def promoted(x: jax.Array, function: str) -> jax.Array:
     if not (jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == jnp.bool_):
         raise TypeError(f"{function}: the input must be numbers, got {x.dtype}")
     return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
+
+
+def real_array(x: jax.Array, function: str, name: str) -> jax.Array:
+    """As `promoted`, for an op that takes no complex numbers."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    if not (jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == jnp.bool_):
+        raise TypeError(f"{function}: {name} must be real numbers, got {x.dtype}")
+    return promoted(x, function)
+
+
+def real(value: Any, function: str, name: str) -> float:
+    """A static, finite number."""
+    if isinstance(value, jax.core.Tracer):
+        context = f"{function}: {name} must be static, but it is traced."
+        value = jax.extend.core.concrete_or_error(None, value, context)
+    is_number = isinstance(value, _ARRAY_TYPES) and not np.ndim(value) and np.isrealobj(value)
+    if not is_number:
+        raise TypeError(f"{function}: {name} must be a real number, got {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{function}: {name} must be finite, got {value}")
+    return float(value)
 
 
 def integer(value: Any, function: str, name: str, minimum: int | None = None) -> int:

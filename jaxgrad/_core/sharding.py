@@ -145,6 +145,13 @@ def resized(aval: ShapedArray, shape: Sequence[int]) -> ShapedArray:
     return aval.update(shape=shape, sharding=NamedSharding(mesh, PartitionSpec(*entries)))
 
 
+def reduced(aval: ShapedArray, axes: Sequence[int]) -> ShapedArray:
+    """The type of a sum that keeps these axes."""
+    shape = tuple(1 if a in axes else n for a, n in enumerate(aval.shape))
+    entries = (None if a in axes else entry for a, entry in enumerate(partitions(aval)))
+    return aval.update(shape=shape, sharding=aval.sharding.update(spec=PartitionSpec(*entries)))
+
+
 def kept_partitions(spec: Spec, avals: Sequence[ShapedArray]) -> tuple[Any, ...]:
     """The sharding under which the op can run on each shard: none on the axes it mixes."""
     return tuple(None if spec.mixes(i) else e for i, e in enumerate(common_partitions(avals)))

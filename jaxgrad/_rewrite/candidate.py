@@ -80,6 +80,21 @@ class Candidate:
     def root(self) -> Node:
         return max(self.results, key=lambda node: node.position)
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether the program computes its results from nothing but its operands."""
+        seen, pending = {node.source for node in self.operands}, list(self.results)
+        given = set(seen)
+        while pending:
+            node = pending.pop()
+            if node in seen or node.is_fixed or (node.source in given and not node.is_view):
+                continue
+            if not node.name:
+                return False
+            seen.add(node)
+            pending += node.given
+        return True
+
     def traced(self, policy: Policy) -> ClosedJaxpr | Miss:
         """From the operands to the results, in their own types."""
         types = (tuple(x.atom.aval for x in side) for side in (self.operands, self.results))

@@ -25,7 +25,8 @@ Shape = tuple[int, ...]
 COMMUTATIVE = frozenset({"add", "add_any", "and", "eq", "max", "min", "mul", "ne", "or"})
 ELEMENTWISE = COMMUTATIVE | {
     *("conj", "convert_element_type", "div", "exp", "ge", "gt", "integer_pow", "le", "log", "lt"),
-    *("neg", "pvary", "rsqrt", "select_n", "sqrt", "square", "stop_gradient", "sub"),
+    *("logistic", "neg", "pow", "pvary", "rsqrt", "select_n", "sqrt", "square", "stop_gradient"),
+    "sub",
 }
 # The parameter that lists axes of the operand.
 _AXES = {
@@ -91,7 +92,7 @@ class Node:
         """Two nodes of one name and form compute the same from operands that they read alike."""
         form = {key: value for key, value in self.params.items() if key not in _HINTS}
         if self.name == "broadcast_in_dim":
-            form = form if _reorders(self.name, self.params) else {}
+            form = form if reorders(self.name, self.params) else {}
         elif key := _AXES.get(self.name):
             long = long_axes(self.operands[0].shape)
             axes = [long.index(axis) for axis in form[key] if axis in long]
@@ -151,6 +152,7 @@ class Graph:
         reads = (*(x for eqn in jaxpr.eqns for x in eqn.invars), *jaxpr.outvars)
         self._uses = Counter(x for x in reads if isinstance(x, Var))
         self._earlier: dict[Any, list[Node]] = {}
+        self._twins: dict[Node, list[Node]] = {}
         for position, eqn in enumerate(jaxpr.eqns):
             operands = list(map(self._node, eqn.invars))
             for var in eqn.outvars:
@@ -173,6 +175,10 @@ class Graph:
         """The results of so many equations before it, the nearest first."""
         eqns = self.jaxpr.eqns[max(node.position - count, 0) : node.position]
         return [self.of[var] for eqn in reversed(eqns) for var in eqn.outvars]
+
+    def twins_of(self, source: Node) -> list[Node]:
+        """The node, and the later ones that compute it again."""
+        return [source, *self._twins.get(source, ())]
 
     def _node(self, atom: Any) -> Node:
         if not isinstance(atom, Literal):
@@ -209,6 +215,8 @@ class Graph:
             earlier = self._earlier.setdefault((name, node.atom.aval, *read), [])
             node.source = next((twin for twin in earlier if twin.params == node.params), node)
             earlier += [node] * (node.source is node and len(earlier) < _MOST_TWINS)
+            if node.source is not node:
+                self._twins.setdefault(node.source, []).append(node)
 
     def _terms(self, x: View) -> Sequence[View]:
         is_inner = x.node.name == "add_any" and self._uses[x.node.atom] == 1
@@ -227,7 +235,7 @@ def _is_plain_array(aval: Any) -> bool:
     return is_static_array(aval) and aval.size > 0 and not sharding.has_pending_reduction(aval)
 
 
-def _reorders(name: str, params: dict[str, Any]) -> bool:
+def reorders(name: str, params: dict[str, Any]) -> bool:
     """Whether a reshape or a broadcast also transposes."""
     if name == "reshape":
         return params["dimensions"] is not None
@@ -238,7 +246,7 @@ def _reorders(name: str, params: dict[str, Any]) -> bool:
 def _keeps_elements(node: Node) -> bool:
     if node.name in ("broadcast_in_dim", "reduce_sum", "reshape", "squeeze"):
         is_as_large = node.size == node.operands[0].node.size
-        return is_as_large and not _reorders(node.name, node.params)
+        return is_as_large and not reorders(node.name, node.params)
     if node.name == "transpose":
         order = node.form()["permutation"]
         return order == sorted(order)
@@ -251,7 +259,7 @@ def _keeps_elements(node: Node) -> bool:
 def _unbroadcast(x: View, shape: Shape) -> View:
     """An operand of an elementwise op of this shape, at its rank and from before any broadcast."""
     node = x.node.source
-    is_spread = node.name == "broadcast_in_dim" and not _reorders(node.name, node.params)
+    is_spread = node.name == "broadcast_in_dim" and not reorders(node.name, node.params)
     if not is_spread or without_units(node.shape) != without_units(x.shape):
         return x.reshaped(x.shape or (1,) * len(shape))
     sizes = iter(node.reads(0))

@@ -1,8 +1,10 @@
 """Works out an array that a program computes from nothing but literals."""
 
+import operator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Var
 
@@ -12,6 +14,37 @@ from jaxgrad._rewrite.canonical import Node
 # A constant is the same on every device, so it is worked out on one, with no mesh.
 _PLACES = frozenset({"pvary", "reshard", "sharding_constraint"})
 _PLACED = ("out_sharding", "sharding")
+
+
+_FOLDED: dict[str, Any] = {
+    **dict.fromkeys(("broadcast_in_dim", "convert_element_type", "stop_gradient", *_PLACES), lambda x: x),
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "eq", "ge", "gt", "le", "lt", "mul", "neg")
+    },
+    "div": operator.truediv,
+    "pow": operator.pow,
+    "rsqrt": lambda x: x**-0.5,
+    "sqrt": np.sqrt,
+    "sub": operator.sub,
+}
+
+
+def uniform(node: Node, depth: int = 8) -> Any:
+    """The float in each of its elements, if a few scalar ops give that. Booleans are 0 and 1."""
+    node = node.source
+    if node.constant is not None or not node.is_fixed or not depth:
+        return node.constant
+    if isinstance(node.atom, Literal):
+        return float(node.atom.val) if node.dtype == bool else None
+    f = _FOLDED.get(node.name)
+    f = (lambda x: x ** node.params["y"]) if node.name == "integer_pow" else f
+    if not f or not (node.dtype == bool or jnp.issubdtype(node.dtype, jnp.floating)):
+        return None
+    if None in (given := [uniform(x, depth - 1) for x in node.given]):
+        return None
+    with np.errstate(all="ignore"):
+        return float(np.asarray(f(*map(np.float64, given))).astype(node.dtype))
 
 
 class Recipe:

@@ -13,19 +13,24 @@ from jaxgrad._rewrite.canonical import Graph
 from jaxgrad.ops.primitive import introduce_primitives
 
 # So many equations may lie between the results of a candidate that cannot go at the first.
-_MOST_BETWEEN = 64
+_MOST_BETWEEN = 512
 
 
 def place_of(candidate: Candidate, graph: Graph) -> int | None:
-    """That of a result, which is after all of its operands and before any reader of the others."""
+    """That of a result, which is after all of its operands. Readers of the others will wait."""
     ready = max((node.position for node in candidate.operands), default=-1)
     positions = sorted(node.position for node in candidate.results)
     place = next((position for position in positions if position > ready), None)
     if place is None or place - positions[0] > _MOST_BETWEEN:
         return None
-    results = {node.atom for node in candidate.results}
-    read = (x for eqn in graph.jaxpr.eqns[positions[0] + 1 : place] for x in eqn.invars)
-    return None if any(isinstance(x, Var) and x in results for x in read) else place
+    waiting = {node.atom for node in candidate.results}
+    for eqn in graph.jaxpr.eqns[positions[0] + 1 : place]:
+        if any(isinstance(x, Var) and x in waiting for x in eqn.invars):
+            if eqn.effects:
+                return None
+            waiting.update(eqn.outvars)
+    given = (node.atom for node in candidate.operands if isinstance(node.atom, Var))
+    return place if waiting.isdisjoint(given) else None
 
 
 def emit(

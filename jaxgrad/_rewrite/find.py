@@ -22,6 +22,9 @@ from jaxgrad._rewrite.pattern import PATTERNS, Example, Miss, Pattern, Template,
 Fusion: TypeAlias = Callable[["Candidates", Node], Candidate | None]
 FUSIONS: list[Fusion] = []  # These are tried at every node that has a candidate.
 _AT_PRIMITIVE: dict[str, list[Fusion]] = defaultdict(list)
+# From a node that marks a layer to candidates for its passes, or to why it has none.
+Layer: TypeAlias = Callable[["Candidates", Node], list[Candidate] | Miss | None]
+LAYERS: list[tuple[str, tuple[str, ...], Layer]] = []
 
 
 def is_open(own: Policy, default: Policy) -> bool:
@@ -45,6 +48,16 @@ def fusion_at(*names: str) -> Callable[[Fusion], Fusion]:
     return register
 
 
+def layer_at(op: str, *names: str) -> Callable[[Layer], Layer]:
+    """For a layer that has one of these primitives at its heart. They are tried by their op's name."""
+
+    def register(f: Layer) -> Layer:
+        LAYERS.append((op, names, f))
+        return f
+
+    return register
+
+
 class Candidates:
     """Those for each node, the best first. One with several results is filed under its last.
 
@@ -55,6 +68,7 @@ class Candidates:
         self.graph, self._policy = graph, policy
         self.at: dict[Node, list[Candidate]] = defaultdict(list)
         self.misses: dict[Node, tuple[str, Miss]] = {}  # With the name of our op.
+        self.claimed: set[Node] = set()  # What one layer has taken, and others must leave.
         self._by_source: dict[Node, Candidate] = {}
         for pattern in sorted(PATTERNS, key=lambda pattern: (pattern.phase, pattern.name)):
             if not graph.names.isdisjoint(pattern.needs):
@@ -66,6 +80,11 @@ class Candidates:
             fusions = (FUSIONS if self.at.get(node) else []) + _AT_PRIMITIVE.get(node.name, [])
             if fusions:
                 self._fuse(node, dict.fromkeys(fusions))
+        for op, names, layer in sorted(LAYERS, key=lambda entry: entry[0]):
+            for node in () if graph.names.isdisjoint(names) else graph.nodes:
+                if node.name in names and node.readers:
+                    with sparing(f"the pattern {layer.__name__}", f"a {node.name}"):
+                        self._add_layer(op, node, layer(self, node))
 
     def op_at(self, node: Node, *primitives: Primitive) -> Applied | None:
         """The best of a node's candidates with one result, if it is one of these ops."""
@@ -141,6 +160,16 @@ class Candidates:
             return miss
         self.at[candidate.root].append(candidate)
         return candidate
+
+    def _add_layer(self, op: str, node: Node, found: list[Candidate] | Miss | None) -> None:
+        if isinstance(found, Miss):
+            self.misses[node] = op, found
+            return
+        for candidate in found or ():
+            if isinstance(miss := candidate.ours, Miss):
+                self.misses[node] = op, miss
+            elif candidate.is_closed:
+                self.at[candidate.root].insert(0, candidate)
 
     def _add_direct(self, node: Node, eqn: JaxprEqn) -> None:
         if len(eqn.outvars) == 1 and is_open(eqn.params["implementation"], self._policy):

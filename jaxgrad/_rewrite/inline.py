@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.core import Atom
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
-from jaxgrad._base.tracing import calls_library_op
+from jaxgrad._base.tracing import calls_library_op, is_own_file
 
 
 class _Call(NamedTuple):
@@ -52,14 +52,36 @@ class Level:
                 for eqn in _leaves(call.body)
             )
 
-        def emit(nodes: list[JaxprEqn | _Call]) -> Iterator[JaxprEqn]:
-            for node in nodes:
-                if isinstance(node, _Call):
-                    yield from [node.eqn] if is_untouched(node) else emit(node.body)
-                else:
-                    yield from replacements.get(node, [self.originals.get(node, node)])
+        # An equation with several results may come after a reader of one, which then waits for it.
+        missing = {x for eqn, new in replacements.items() if not new for x in eqn.outvars}
+        eqns, waiting = list[JaxprEqn](), list[JaxprEqn]()
 
-        return self.flat.replace(eqns=list(emit(self._tree)))
+        def is_ready(eqn: JaxprEqn) -> bool:
+            return not any(isinstance(x, Var) and x in missing for x in eqn.invars)
+
+        def place(eqn: JaxprEqn) -> None:
+            waiting.append(eqn)
+            missing.update(eqn.outvars)
+            ready = eqn if is_ready(eqn) else None
+            while ready:
+                waiting.remove(ready)
+                eqns.append(ready)
+                missing.difference_update(ready.outvars)
+                ready = next(filter(is_ready, waiting), None)
+
+        def emit(nodes: list[JaxprEqn | _Call]) -> None:
+            for node in nodes:
+                if not isinstance(node, _Call):
+                    for eqn in replacements.get(node, [self.originals.get(node, node)]):
+                        place(eqn)
+                elif is_untouched(node) and is_ready(node.eqn):
+                    place(node.eqn)
+                else:
+                    emit(node.body)
+
+        emit(self._tree)
+        assert not waiting, "two candidates must not wait for each other"
+        return self.flat.replace(eqns=eqns)
 
     def _copy(
         self, jaxpr: Jaxpr, renamed: dict[Var, Atom], caller: Any, blame_caller: bool
@@ -84,11 +106,12 @@ class Level:
                 self._reopened |= {leaf: [leaf] for leaf in _leaves(body)}
                 nodes += body
                 continue
-            if _is_plain_call(eqn):
-                inner = eqn.params["jaxpr"].jaxpr
-                scope = source.replace(name_stack=source.name_stack.extend(eqn.params["name"]))
+            if _is_plain_call(eqn) or _is_softmax(eqn):
+                [inner] = jaxprs_in_params(eqn.params)
+                scope = source.replace(name_stack=source.name_stack.extend(_name_of(eqn)))
                 arguments = dict(zip(inner.invars, operands, strict=True))
-                body, results = self._copy(inner, arguments, scope, calls_library_op(eqn))
+                is_library = calls_library_op(eqn) or _is_softmax(eqn)
+                body, results = self._copy(inner, arguments, scope, is_library)
                 renamed.update(zip(outvars, results, strict=True))
                 call = eqn.replace(operands, _defining(results, operands), source_info=source)
                 nodes.append(_Call(call, body))
@@ -115,6 +138,20 @@ def _defining(results: Sequence[Atom], operands: Sequence[Atom]) -> list[Var]:
 def _leaves(nodes: list[JaxprEqn | _Call]) -> Iterator[JaxprEqn]:
     for node in nodes:
         yield from _leaves(node.body) if isinstance(node, _Call) else [node]
+
+
+def _name_of(call: JaxprEqn) -> str:
+    return call.params.get("name") or call.params["call_jaxpr"].jaxpr.debug_info.func_name
+
+
+def _is_softmax(eqn: JaxprEqn) -> bool:
+    """Newer JAX gives softmax and logsumexp custom rules, which agree with those of their bodies."""
+    if eqn.primitive.name != "custom_jvp_call" or eqn.params["call_jaxpr"].consts:
+        return False
+    rule = eqn.params["jvp_jaxpr_fun"].debug_info
+    return rule.func_name in ("_softmax_jvp", "_logsumexp_impl_jvp") and is_own_file(
+        rule.func_filename or ""
+    )
 
 
 def _is_plain_call(eqn: JaxprEqn) -> bool:

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxgrad
-from jaxgrad.ops.conv.spec import Epilogue
+from jaxgrad.ops.epilogue import Epilogue
 from tests.optimize.checks import assert_equivalent, equations, rewritten
 from tests.support.harness import noise, with_vjp
 

@@ -62,7 +62,13 @@ Planner plan_max_pool;          // x -> maxima, and perhaps their indices.
 Planner plan_max_pool_grad;     // the maxima's cotangent, indices -> dx.
 Planner plan_conv;              // x, filter, perhaps a bias, perhaps a residual -> y.
 Planner plan_conv_filter_grad;  // x, y -> filter, perhaps a bias, scratch.
-Planner plan_limit;             // anything -> anything.
+Planner plan_norm;              // x, scale, bias, perhaps a residual -> y, mean, variance.
+Planner plan_norm_grad;  // dy, mean, variance, x, scale, bias, perhaps an addend -> 3 gradients.
+Planner plan_exp_sums;   // x, perhaps labels -> sums, perhaps those with and of labels, maxima.
+Planner plan_exp_sums_grad;   // One or two cotangents, maxima, x, with two the labels -> dx.
+Planner plan_attention;       // q, k, v, perhaps a bias, perhaps keep, masks -> out, statistics.
+Planner plan_attention_grad;  // dout, out, statistics, the same -> dq, dk, dv, perhaps dscores.
+Planner plan_limit;           // anything -> anything.
 
 // Exported programs embed a target's name, operands and attributes. Never change an entry: add one
 // with the next version, and keep the old one.
@@ -90,6 +96,11 @@ inline constexpr std::string_view kConvAttributes[] = {
 inline constexpr std::string_view kEdgeAttributes[] = {"outside"},
                                   kResizeAttributes[] = {"axes", "before", "after"};
 
+inline constexpr std::string_view kNormAttributes[] = {"axes", "centres", "activation"},
+                                  kNormReals[] = {"epsilon"};
+inline constexpr std::string_view kAttentionAttributes[] = {"axis", "window", "bias", "keep"},
+                                  kAttentionReals[] = {"scale", "fill", "boost"};
+
 inline constexpr std::array kKernels = {
     Kernel{"expand_v1", plan_expand, {}},
     Kernel{"reduce_v1", plan_reduce, {}},
@@ -112,6 +123,12 @@ inline constexpr std::array kKernels = {
     Kernel{"edge_take_v1", plan_edge_take, {}},
     Kernel{"edge_dots_v1", plan_edge_dots, kEdgeAttributes},
     Kernel{"resize_v1", plan_resize, kResizeAttributes},
+    Kernel{"norm_v1", plan_norm, kNormAttributes, kNormReals},
+    Kernel{"norm_grad_v1", plan_norm_grad, kNormAttributes, kNormReals},
+    Kernel{"exp_sums_v1", plan_exp_sums, {}},
+    Kernel{"exp_sums_grad_v1", plan_exp_sums_grad, {}},
+    Kernel{"attention_v1", plan_attention, kAttentionAttributes, kAttentionReals},
+    Kernel{"attention_grad_v1", plan_attention_grad, kAttentionAttributes, kAttentionReals},
     Kernel{"limit_v1", plan_limit, {}},
 };
 

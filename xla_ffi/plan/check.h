@@ -68,6 +68,23 @@ inline void require_inexact(const Array& array, std::string_view name) {
           " must be float16, bfloat16, float32, float64, complex64 or complex128");
 }
 
+inline void require_shape(const Array& array, Ints dims, std::string_view name) {
+  require(std::ranges::equal(array.dims, dims), name, " must have the shape ", dims, ", got ",
+          array.dims);
+}
+
+inline Typed typed(const Array& array, Ints dims, std::string_view name) {
+  require(array.dtype <= DType::kF32, name, " must be float16, bfloat16 or float32");
+  require_shape(array, dims, name);
+  return {array.dtype, array.data, true};
+}
+
+inline float* floats(const Array& array, Ints dims, std::string_view name) {
+  require(array.dtype == DType::kF32, name, " must be float32");
+  require_shape(array, dims, name);
+  return static_cast<float*>(array.data);
+}
+
 // The shapes may differ only in axes [begin, end).
 inline void require_same_outside(const Array& operand, const Array& result, int begin, int end) {
   for (int i = 0; i < operand.rank(); ++i) {

@@ -36,6 +36,10 @@ constexpr DType real_type(DType dtype) {
 }
 constexpr int components(DType dtype) { return is_complex(dtype) ? 2 : 1; }
 
+constexpr int real_bytes(DType dtype) {
+  return dtype == DType::kF64 ? 8 : dtype == DType::kF32 ? 4 : 2;
+}
+
 // Calls `f(T{})` with the storage type T of a real floating-point `dtype`.
 template <typename F>
 auto visit_real(DType dtype, F&& f) {

@@ -279,6 +279,85 @@ struct ConvFilterGradPlan : Convolution {  // Writes the filter, and as the bias
   Scratch scratch;
 };
 
+// An array of float32, bfloat16 or float16, which a kernel computes with in float32. As a mask, it
+// has booleans and the dtype kOther.
+struct Typed {
+  DType dtype = DType::kOther;
+  void* data = nullptr;
+  bool present = false;
+};
+
+// y = activation((x - mean) / sqrt(variance + epsilon) * scale + bias + residual), over x as
+// (sets, rows, groups, members, run). The scale and the bias vary along groups and members. The
+// statistics are taken over the members, and as `over` says. All four are float32.
+struct Normalization {
+  enum class Over {
+    kMembersAndRuns,  // And the rows: batch norm and group norm.
+    kMembers,         // With a run of 1, or else with one row: layer norm.
+  };
+  enum class Activation { kNone, kRelu, kSilu };
+
+  Walk<1> sets;  // The follower is the scale.
+  int64_t rows, groups, members, run;
+  Over over;
+  bool centres;  // If not, the mean is zero, and the variance is the mean square.
+  float epsilon;
+  Activation activation;
+  Typed x;
+  const float *scale, *bias;
+  float *mean, *variance;
+
+  // A thread holds a few lines of members, or a few numbers for each member.
+  static constexpr int64_t kMostInLine = 1 << 16, kMostMembers = 1 << 12;
+  bool has_lines() const { return over == Over::kMembers && run == 1; }
+};
+struct NormPlan : Normalization {
+  Typed residual, y;
+};
+struct NormGradPlan : Normalization {  // Reads the statistics, and adds `addend` to dx.
+  Typed dy, addend, dx;
+  float *dscale, *dbias;
+};
+
+// For each row, sums of exp(x - shift) and of labels * (x - shift). The shift is the row's maximum,
+// or zero if that is not finite. The arrays with one number for each row are float32.
+struct Exponentials {
+  int64_t rows, width;
+  Typed x;
+  Typed labels;  // Like x. In a gradient they may be int32, one class for each row.
+  float *maxima, *sums, *labelled;
+};
+struct ExpSumsPlan : Exponentials {
+  float* label_sums;
+};
+struct ExpSumsGradPlan : Exponentials {  // `sums` and `labelled` hold their cotangents.
+  Typed dx;
+};
+
+// out = (softmax(masks ? scale * q . k + bias : fill) * (keep ? boost : 0)) . v, for each pair of a
+// head and a sharer. The sharers of a head have the same keys and values.
+struct Attention {
+  static constexpr int kMostAxes = 8, kMostMasks = 3;
+  static constexpr int64_t kMostDepth = 1024;  // So that a few tiles fit in a thread's workspace.
+  struct Strided : Typed {
+    int64_t batch[kMostAxes], token, last;  // Strides, which are 0 where it is broadcast.
+  };
+
+  int rank;
+  int64_t batch[kMostAxes];  // The innermost first: the sharers' axes, and then the heads'.
+  int64_t heads, sharers, queries, keys, depth, value_depth;
+  int64_t before, after;  // Query t is also masked outside keys [t - before, t + after].
+  float scale, fill, boost;
+  Strided q, k, v, bias, keep, masks[kMostMasks], out;
+  Strided statistics;  // For each query, its greatest score and the sum of its exponentials.
+};
+struct AttentionPlan : Attention {};
+struct AttentionGradPlan : Attention {  // The results are float32, with the strides of q, k and v.
+  Typed dout;
+  float *dq, *dk, *dv;
+  Strided dscores;  // The gradient of a bias that has every axis, if it is wanted.
+};
+
 // Reads every byte of the sources and writes every byte of the results, with unspecified values.
 // This is the memory limit that the other kernels are measured against.
 struct LimitPlan {
@@ -290,9 +369,11 @@ struct LimitPlan {
   Buffer sources[kMaxBuffers], results[kMaxBuffers];
 };
 
-using Plan = std::variant<ExpandPlan, ReducePlan, ReversePlan, MultiplyPlan, MultiplyGradPlan,
-                          RaggedExpandPlan, SegmentSumPlan, MirrorPlan, FoldPlan, PoolPlan,
-                          PoolGradPlan, MaxPoolPlan, MaxPoolGradPlan, ConvPlan, ConvFilterGradPlan,
-                          LimitPlan, EdgeSumPlan, EdgeTakePlan, EdgeDotsPlan, ResizePlan>;
+using Plan =
+    std::variant<ExpandPlan, ReducePlan, ReversePlan, MultiplyPlan, MultiplyGradPlan,
+                 RaggedExpandPlan, SegmentSumPlan, MirrorPlan, FoldPlan, PoolPlan, PoolGradPlan,
+                 MaxPoolPlan, MaxPoolGradPlan, ConvPlan, ConvFilterGradPlan, LimitPlan, EdgeSumPlan,
+                 EdgeTakePlan, EdgeDotsPlan, ResizePlan, NormPlan, NormGradPlan, ExpSumsPlan,
+                 ExpSumsGradPlan, AttentionPlan, AttentionGradPlan>;
 
 }  // namespace jaxgrad

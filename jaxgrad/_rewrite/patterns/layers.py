@@ -1,7 +1,6 @@
 """A convolution with the bias, the residual and the ReLU after it, and both of its weights'
 gradients as one op."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +8,10 @@ import jax
 
 from jaxgrad._base.config import Policy
 from jaxgrad._dispatch.survey.flow import UNFUSED
-from jaxgrad._rewrite.candidate import Applied, Candidate, traced_in
-from jaxgrad._rewrite.canonical import Graph, Node, View, long_axes, without_units
+from jaxgrad._rewrite.candidate import Applied, Candidate
+from jaxgrad._rewrite.canonical import Node, View, long_axes, without_units
 from jaxgrad._rewrite.find import Candidates, fusion_at
+from jaxgrad._rewrite.patterns.activations import beside_zero, rectified
 from jaxgrad.ops.conv.primitives import conv_filter_and_bias_grad_p, conv_filter_grad_p, conv_p
 from jaxgrad.ops.conv.spec import Convolution
 from jaxgrad.ops.primitive import bind
@@ -60,52 +60,25 @@ def bias_or_residual(found: Candidates, node: Node) -> Candidate | None:
     return None
 
 
-@functools.lru_cache(maxsize=256)
-def _relu_form(context: Any, aval: Any) -> dict[str, Any]:
-    return Graph(traced_in(context, jax.nn.relu, [aval]).jaxpr).outputs[0].form()
-
-
-def _is_relu(node: Any) -> bool:
-    """With JAX's own derivative."""
-    is_call = node.name == "custom_jvp_call"
-    return is_call and node.form() == _relu_form(node.eqn.ctx, node.atom.aval)
-
-
-def _beside_zero(node: Node) -> View | None:
-    """The operand that it compares with zero, or takes the maximum of with it."""
-    for x, zero in (node.operands, node.operands[::-1])[: 1 + (node.name == "max")]:
-        if repr(zero.node.constant) == "0.0":
-            return x
-    return None
-
-
 def _with_mask(spec: Convolution, policy: Policy, *operands: jax.Array) -> list[jax.Array]:
     y = bind(conv_p, spec, policy, *operands)
     return [y, y > 0]
 
 
 @fusion_at("custom_jvp_call", "gt", "max")
-def rectified(found: Candidates, node: Node) -> Candidate | None:
+def with_relu(found: Candidates, node: Node) -> Candidate | None:
     """A ReLU's gradient asks where its operand is positive, which its result tells too."""
-    x = _beside_zero(node) if node.name != "custom_jvp_call" else next(iter(node.operands), None)
-    if not x or len(x.node.source.readers) > 2:
+    x = beside_zero(node) if node.name != "custom_jvp_call" else next(iter(node.operands), None)
+    if not x or not (relu := rectified(x.node.source)):
         return None
-    readers = sorted(x.node.source.readers, key=lambda reader: reader.name == "gt")
-    if node not in readers or any(r.position > node.position for r in readers):
-        return None
-    relu, *mask = readers
-    if any(r.name != "gt" or not _beside_zero(r) for r in mask):
+    readers = relu.result, *relu.masks
+    if node is not max(readers, key=lambda reader: reader.position):
         return None
     if not (behind := _conv_behind(found, x, *readers)):
         return None
-    if relu.name == "max" and _beside_zero(relu):
-        op = _grown(behind[0], relu, activation="max")
-    elif _is_relu(relu):
-        op = _grown(behind[0], relu, activation="relu")
-    else:
-        return None
+    op = _grown(behind[0], relu.result, activation=relu.activation)
     fused = Candidate.of(op, behind[1], readers)
-    return replace(fused, f=_with_mask, results=(relu, *mask)) if mask else fused
+    return replace(fused, f=_with_mask, results=readers) if relu.masks else fused
 
 
 @fusion_at("conv_general_dilated")

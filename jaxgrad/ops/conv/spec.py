@@ -1,15 +1,14 @@
 """A convolution, as a relation between x, a filter and y. xla_ffi/plan/plans.h is the twin."""
 
 import dataclasses
-import functools
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-import jax
 from jax import lax
 
 from jaxgrad._core.op import Spec
+from jaxgrad.ops.epilogue import Epilogue
 
 
 @dataclass(frozen=True)
@@ -54,25 +53,6 @@ class Taps:
         low = self.span - 1 - self.pad_low
         high = self.spaced + self.pad_low - (self.count - 1) * self.stride - 1
         return Taps(self.count, self.taps, self.spacing, self.dilation, self.stride, low, high)
-
-
-@dataclass(frozen=True)
-class Epilogue:
-    """What follows the sums, in this order. The bias and the residual are further operands."""
-
-    bias: bool = False
-    residual: bool = False
-    # `jax.nn.relu`, or a maximum with zero. They differ in their derivative at zero.
-    activation: Literal["relu", "max"] | None = None
-
-    def __bool__(self) -> bool:
-        return self.bias or self.residual or bool(self.activation)
-
-    def __call__(self, y: jax.Array, *addends: jax.Array) -> jax.Array:
-        y = functools.reduce(lax.add, addends, y)
-        if self.activation == "relu":
-            return jax.nn.relu(y)
-        return lax.max(y, y.dtype.type(0)) if self.activation else y
 
 
 @dataclass(frozen=True)

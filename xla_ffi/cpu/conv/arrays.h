@@ -1,7 +1,7 @@
 // How the arrays of a convolution move to and from stages, for direct sums and minimal filtering.
 #pragma once
 
-#include "xla_ffi/cpu/conv/prefetcher.h"
+#include "xla_ffi/cpu/loops/prefetcher.h"
 #include "xla_ffi/cpu/runtime/threads.h"
 #include "xla_ffi/plan/plans.h"
 

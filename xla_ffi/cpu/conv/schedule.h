@@ -3,7 +3,7 @@
 #pragma once
 
 #include "xla_ffi/cpu/conv/arrays.h"
-#include "xla_ffi/cpu/conv/products.h"
+#include "xla_ffi/cpu/loops/products.h"
 #include "xla_ffi/plan/plans.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {

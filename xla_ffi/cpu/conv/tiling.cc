@@ -1,6 +1,6 @@
 #include "xla_ffi/cpu/conv/tiling.h"
 
-#include "xla_ffi/cpu/conv/products.h"
+#include "xla_ffi/cpu/loops/products.h"
 #include "xla_ffi/cpu/runtime/threads.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {

@@ -5,7 +5,7 @@
 #include <atomic>
 
 #include "xla_ffi/cpu/conv/arrays.h"
-#include "xla_ffi/cpu/conv/products.h"
+#include "xla_ffi/cpu/loops/products.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {

@@ -24,6 +24,12 @@ void run(const EdgeSumPlan&, const Threads&);
 void run(const EdgeTakePlan&, const Threads&);
 void run(const EdgeDotsPlan&, const Threads&);
 void run(const ResizePlan&, const Threads&);
+void run(const NormPlan&, const Threads&);
+void run(const NormGradPlan&, const Threads&);
+void run(const ExpSumsPlan&, const Threads&);
+void run(const ExpSumsGradPlan&, const Threads&);
+void run(const AttentionPlan&, const Threads&);
+void run(const AttentionGradPlan&, const Threads&);
 void run(const LimitPlan&, const Threads&);
 
 const char* strategy(const CopyPlan&);
@@ -43,6 +49,9 @@ const char* strategy(const EdgeSumPlan&);
 const char* strategy(const EdgeTakePlan&);
 const char* strategy(const EdgeDotsPlan&);
 const char* strategy(const ResizePlan&);
+const char* strategy(const Normalization&);
+const char* strategy(const Exponentials&);
+const char* strategy(const Attention&);
 const char* strategy(const LimitPlan&);
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA

@@ -1,12 +1,12 @@
-// The one inner loop of all convolutions, on stages:
+// The one inner loop of convolution and attention:
 //
 //   sums[row] += x[row + term] * factors[term], over all terms.
 //
-// Going forward, rows are positions, terms are taps and the factors are the filter. For the
+// In a convolution, rows are positions, terms are taps and the factors are the filter. For the
 // filter's gradient, rows are taps, terms are positions and the factors are y.
 #pragma once
 
-#include "xla_ffi/cpu/conv/prefetcher.h"
+#include "xla_ffi/cpu/loops/prefetcher.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 
@@ -74,6 +74,18 @@ struct Matrices {
 };
 
 void add_products(const Matrices& matrices);
+
+// The same for one matrix of any width. Steps count floats, and the sums are aligned.
+struct MatrixProduct {
+  const float *x, *factors;
+  float* sums;
+  Progression rows, terms;  // At most `Matrices::kMostRows` rows, and at least one term.
+  int64_t width;
+  bool starts;
+  Prefetcher* ahead;
+};
+
+void add_products(const MatrixProduct& product);
 
 #if defined(__AVX512BW__) || defined(__aarch64__)
 inline constexpr int kRegistersForSums = 27;

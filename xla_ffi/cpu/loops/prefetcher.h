@@ -14,6 +14,8 @@ class Prefetcher {
   // What does not fit in its list is left out.
   void add(const Maps& maps, const Channels& channels, const Region& region);
 
+  void add(const void* first, int64_t bytes, int64_t stride, int64_t count);
+
   // So many multiply-adds are about to be done.
   void advance(int64_t work) {
     if (next_ < size_ && (credit_ += work) >= pace_) issue();

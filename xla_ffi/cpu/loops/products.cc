@@ -1,4 +1,4 @@
-#include "xla_ffi/cpu/conv/products.h"
+#include "xla_ffi/cpu/loops/products.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
@@ -184,6 +184,20 @@ void add_products(const Matrices& m) {
           reinterpret_cast<float*>(m.sums + i * m.sum_pitch), rows, end, block);
     }
   });
+}
+
+void add_products(const MatrixProduct& m) {
+  Link rows[Matrices::kMostRows], first{};
+  const Link* end = tabulate_links({{}, {m.rows}}, 1, rows);
+  const Block block{&first, &first + 1, m.terms, m.starts, m.ahead};
+  for (int64_t at = 0, panels = ceil_div(m.width, kPanelWidth); panels > 0; --panels) {
+    const int64_t width = ceil_div(m.width - at, panels), column = at * kLanes<float>;
+    visit_width(static_cast<int>(width), [&](auto vectors) {
+      add_block<float, vectors, Operand::kNumber>(m.x, m.factors + column, m.sums + column, rows,
+                                                  end, block);
+    });
+    at += width;
+  }
 }
 
 int64_t multiply_adds(int64_t rounds) {

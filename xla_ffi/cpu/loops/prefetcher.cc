@@ -1,4 +1,4 @@
-#include "xla_ffi/cpu/conv/prefetcher.h"
+#include "xla_ffi/cpu/loops/prefetcher.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
@@ -9,7 +9,7 @@ constexpr int64_t kMostLines = 24;
 }  // namespace
 
 void Prefetcher::add(const Maps& maps, const Channels& channels, const Region& region) {
-  const int64_t item = maps.dtype == DType::kF64 ? 8 : maps.dtype == DType::kF32 ? 4 : 2;
+  const int64_t item = real_bytes(maps.dtype);
   const Triple begin = for_axes([&](int a) { return std::max<int64_t>(region.begin[a], 0); });
   const Triple end =
       for_axes([&](int a) { return std::min(region.begin[a] + region.extent[a], maps.size[a]); });
@@ -19,22 +19,24 @@ void Prefetcher::add(const Maps& maps, const Channels& channels, const Region& r
 
   const bool has_channels_last = channels.stride == 1;
   if (!has_channels_last && maps.position_stride != 1) return;
-  int64_t bytes = item * (has_channels_last ? channels.count : length);
-  Runs runs{0, 0, item * (has_channels_last ? maps.position_stride : channels.stride),
-            has_channels_last ? length : channels.count};
-  if (runs.stride < bytes + kCacheLineBytes)
-    bytes += (std::exchange(runs.count, 1) - 1) * runs.stride;
-  runs.lines = ceil_div(bytes, kCacheLineBytes);
-
+  const int64_t bytes = item * (has_channels_last ? channels.count : length),
+                stride = item * (has_channels_last ? maps.position_stride : channels.stride);
   for (int64_t d = begin[0]; d < end[0]; ++d) {
-    for (int64_t h = begin[1]; h < begin[1] + rows && size_ < kMostRuns; ++h) {
+    for (int64_t h = begin[1]; h < begin[1] + rows; ++h) {
       const int64_t position = (d * maps.size[1] + h) * maps.size[2] + begin[2];
-      runs.first = reinterpret_cast<uintptr_t>(maps.data) +
-                   (channels.offset + position * maps.position_stride) * item;
-      list_[size_++] = runs;
-      lines_ += runs.count * runs.lines;
+      const int64_t offset = channels.offset + position * maps.position_stride;
+      add(static_cast<const std::byte*>(maps.data) + offset * item, bytes, stride,
+          has_channels_last ? length : channels.count);
     }
   }
+}
+
+void Prefetcher::add(const void* first, int64_t bytes, int64_t stride, int64_t count) {
+  if (size_ == kMostRuns) return;
+  if (stride < bytes + kCacheLineBytes) bytes += (std::exchange(count, 1) - 1) * stride;
+  const int64_t lines = ceil_div(bytes, kCacheLineBytes);
+  list_[size_++] = {reinterpret_cast<uintptr_t>(first), lines, stride, count};
+  lines_ += count * lines;
   pace_ = std::max<int64_t>(work_ / std::max<int64_t>(lines_, 1), 1);
 }
 

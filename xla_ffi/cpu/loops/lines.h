@@ -1,0 +1,101 @@
+// Shows a block of a `Typed` array as lines of floats, so that a loop is compiled once for all
+// dtypes. Float32 is used where it lies, and any other dtype goes through a buffer.
+#pragma once
+
+#include "xla_ffi/cpu/runtime/threads.h"
+#include "xla_ffi/cpu/simd/exp.h"
+#include "xla_ffi/cpu/simd/stores.h"
+#include "xla_ffi/plan/plans.h"
+
+namespace jaxgrad::cpu::JAXGRAD_ISA {
+
+// Rows at equal distances in an array, counted in elements.
+struct Extent {
+  int64_t offset, rows, width, pitch;
+};
+
+struct Lines {
+  float* data;
+  int64_t pitch;
+  float* operator[](int64_t row) const { return data + row * pitch; }
+};
+
+inline int64_t padded(int64_t width) { return ceil_div(width, kLanes<float>) * kLanes<float>; }
+
+inline int64_t item_bytes(const Typed& array) {
+  return !array.present ? 0 : array.dtype == DType::kOther ? 1 : real_bytes(array.dtype);
+}
+
+inline Typed as_typed(float* data) { return {DType::kF32, data, true}; }
+
+// Copies times a factor, and fills each line's last vector with zeros. Booleans become 0 and 1.
+void widen(const Typed& from, const Extent& extent, const Lines& to, float factor = 1);
+// The way back. `from` has whole vectors.
+void narrow(const Lines& from, const Typed& to, const Extent& extent);
+
+// Where a loop writes a block of the array. `write_back` must follow.
+inline Lines lines_for(const Typed& array, const Extent& extent, float* buffer) {
+  if (!array.present) return {};
+  if (array.dtype != DType::kF32) return {buffer, padded(extent.width)};
+  return {static_cast<float*>(array.data) + extent.offset, extent.pitch};
+}
+inline void write_back(const Lines& lines, const Typed& array, const Extent& extent) {
+  if (array.dtype != DType::kF32) narrow(lines, array, extent);
+}
+
+inline Lines read_lines(const Typed& array, const Extent& extent, float* buffer) {
+  const Lines lines = lines_for(array, extent, buffer);
+  if (array.present && array.dtype != DType::kF32) widen(array, extent, lines);
+  return lines;
+}
+
+// Whether a result's lines may be written past the caches, in an op with this much traffic.
+inline bool bypasses(const Typed& result, int64_t size, int64_t width, int64_t traffic) {
+  return result.dtype == DType::kF32 && bypasses(4 * size, traffic) &&
+         in_whole_stores(result.data, 4 * width, kVectorBytes);
+}
+
+// Hands out a thread's workspace piece by piece.
+class Arena {
+ public:
+  template <typename T = float>
+  T* take(int64_t count) {
+    // One more cache line keeps equal pieces from falling on the same sets of the cache.
+    const int64_t lines = ceil_div(count * sizeof(T), kCacheLineBytes) + 1;
+    return reinterpret_cast<T*>(std::exchange(next_, next_ + lines * kCacheLineBytes));
+  }
+  Lines lines(int64_t rows, int64_t width) { return {take(rows * padded(width)), padded(width)}; }
+
+ private:
+  std::byte* next_ = workspace();
+};
+
+// In place of a count of lanes, for all of them.
+struct AllLanes {};
+
+JAXGRAD_INLINE inline Floats get(const float* from, AllLanes) { return load(from); }
+JAXGRAD_INLINE inline Floats get(const float* from, int64_t lanes) { return load(from, lanes); }
+
+template <bool kBypass = false>
+JAXGRAD_INLINE inline void put(float* to, Floats v, AllLanes) {
+  store_whole<kBypass>(to, v);
+}
+template <bool = false>
+JAXGRAD_INLINE inline void put(float* to, Floats v, int64_t lanes) {
+  store(to, v, lanes);
+}
+
+// Gives the other lanes this value.
+JAXGRAD_INLINE inline Floats only(Floats v, AllLanes, float = 0) { return v; }
+JAXGRAD_INLINE inline Floats only(Floats v, int64_t lanes, float rest = 0) {
+  return lane_numbers<float>() < static_cast<int32_t>(lanes) ? v : splat(rest);
+}
+
+// Calls `f(i, lanes)` for each vector of [begin, end).
+template <typename F>
+JAXGRAD_INLINE inline void for_vectors(int64_t begin, int64_t end, const F& f) {
+  for (; begin + kLanes<float> <= end; begin += kLanes<float>) f(begin, AllLanes{});
+  if (begin < end) f(begin, end - begin);
+}
+
+}  // namespace jaxgrad::cpu::JAXGRAD_ISA
