@@ -13,6 +13,7 @@ import jax
 
 from bench import (
     data_parallel,
+    layers,
     machine,
     models,
     ops,
@@ -28,7 +29,7 @@ from bench.drawn import drawn_cases
 from bench.torch_peer import TorchPeer
 from jaxgrad import _cpu
 
-SUITES = ("ops", "models", "steps", "optimized", "overhead", "scaling", "small", "parallel")
+SUITES = ("ops", "layers", "models", "steps", "optimized", "overhead", "scaling", "small", "parallel")
 
 
 def _arguments() -> argparse.Namespace:
@@ -40,7 +41,7 @@ def _arguments() -> argparse.Namespace:
     add("--op", nargs="+", choices=FAMILIES, help="only these ops")
     add("--match", default="", metavar="TEXT", help="only cases and steps whose names contain this")
     add("--shapes", choices=("main", "extra", "all"), default="all", help="which single ops")
-    add("--seed", type=int, help="draws the small programs, and the shapes of single ops")
+    add("--seed", type=int, help="draws the small programs and the shapes of ops and layers")
     add(
         "--size",
         nargs="+",
@@ -98,6 +99,11 @@ def _jobs(
     ]
     jobs = {
         "ops": [partial(ops.measure, case, contenders, torch, args.rounds) for case in cases],
+        "layers": [
+            partial(layers.measure, args.seed or 0, index, torch, args.rounds)
+            for index, layer in enumerate(layers.drawn_layers(args.seed or 0))
+            if args.match in f"{layer.kind} {layer.label}"
+        ],
         "models": [
             partial(models.measure, name, torch, args.rounds)
             for name in models.MODELS
@@ -162,7 +168,7 @@ def main() -> None:
     if args.no_huge_pages:
         machine.disable_huge_pages()
     _cpu.recycle_buffers(args.keep_memory)
-    with_torch = bool({"ops", "models"} & set(args.suite)) and "torch" in args.against
+    with_torch = bool({"ops", "layers", "models"} & set(args.suite)) and "torch" in args.against
     with_torch &= TorchPeer.is_installed()
     torch = TorchPeer("cpu" if jax.default_backend() == "cpu" else "cuda") if with_torch else None
     run: report.Run = {"machine": machine.describe(with_torch)}

@@ -15,10 +15,10 @@ from bench import cases
 from bench.cases import BF16, C64, F16, F32, Case, Shape
 
 
-class _Draw(random.Random):
-    def __init__(self, seed: str) -> None:
+class Draw(random.Random):
+    def __init__(self, seed: str, dtype: Any = None) -> None:
         super().__init__(seed)
-        self.dtype: Any = self.choice([F32, F32, F32, BF16, F16])
+        self.dtype: Any = dtype or self.choice([F32, F32, F32, BF16, F16])
 
     def between(self, low: int, high: int) -> int:
         """Uniform in its logarithm, so that short extents are as likely as long ones."""
@@ -36,14 +36,14 @@ class _Draw(random.Random):
         return self.batched(*((*sizes, channels) if last else (channels, *sizes)), growth=growth)
 
 
-def _tile(draw: _Draw) -> Case:
+def _tile(draw: Draw) -> Case:
     kept = draw.choice([(1, 1, 0), (1, 0, 1), (0, 1, 1), (1, 0, 0), (0, 0, 0)])
     reps = tuple(n or draw.between(2, 24) for n in kept)
     shape = draw.batched(draw.between(2, 100), draw.between(2, 300), growth=math.prod(reps))
     return cases.tile(shape, reps, draw.dtype)
 
 
-def _repeat(draw: _Draw) -> Case:
+def _repeat(draw: Draw) -> Case:
     if draw.random() < 0.25:
         return cases.small_counts(draw.batched(draw.between(2, 256), growth=7.5), draw.dtype)
     if draw.random() < 0.4:
@@ -55,7 +55,7 @@ def _repeat(draw: _Draw) -> Case:
     return cases.repeat(draw.maps(rank, last, count**rank), (count,) * rank, axes, draw.dtype)
 
 
-def _multiply(draw: _Draw) -> Case:
+def _multiply(draw: Draw) -> Case:
     draw.dtype = draw.choice([draw.dtype] * 5 + [C64])
     if draw.random() < 0.5:
         x = draw.maps(2, draw.random() < 0.5)
@@ -66,20 +66,20 @@ def _multiply(draw: _Draw) -> Case:
     return cases.multiply(x, tuple(n if a in kept else 1 for a, n in enumerate(x)), draw.dtype)
 
 
-def _flip(draw: _Draw) -> Case:
+def _flip(draw: Draw) -> Case:
     shape = draw.maps(draw.choice([1, 2, 2, 3]), draw.random() < 0.5)
     axes = draw.sample(range(1, len(shape)), draw.choice([1, 1, 2]))
     return cases.flip(shape, tuple(sorted(axes)), draw.dtype)
 
 
-def _pool(draw: _Draw) -> Case:
+def _pool(draw: Draw) -> Case:
     rank, last = draw.choice([1, 2, 2, 3, 3, 3]), draw.random() < 0.4
     window, stride = draw.choice([(2, 2), (2, 2), (3, 2), (3, 2), (3, 1), (5, 1), (3, 3), (4, 2)])
     padding = draw.choice([0, (window - 1) // 2]) * (window > stride)
     return cases.pool(draw.maps(rank, last), window, stride, padding, draw.dtype, last)
 
 
-def _dense(draw: _Draw) -> Case:
+def _dense(draw: Draw) -> Case:
     """3 × 3, with a batch that makes it 0.3 to 4 GFLOP."""
     side, inputs = draw.between(6, 96), draw.between(24, 512)
     sizes = [side + draw.randrange(3) for _ in range(2)]
@@ -89,7 +89,7 @@ def _dense(draw: _Draw) -> Case:
     return cases.conv(shape, (3, 3), draw.random() < 0.67, outputs=outputs)
 
 
-_KINDS: tuple[Callable[[_Draw], Case], ...] = (
+_KINDS: tuple[Callable[[Draw], Case], ...] = (
     _tile,
     _repeat,
     _multiply,
@@ -104,6 +104,6 @@ _ROUNDS = 12
 
 def drawn_cases(seed: int) -> list[Case]:
     drawn = (
-        kind(_Draw(f"{seed} {k} {i}")) for k, kind in enumerate(_KINDS) for i in range(_ROUNDS)
+        kind(Draw(f"{seed} {k} {i}")) for k, kind in enumerate(_KINDS) for i in range(_ROUNDS)
     )
     return [dataclasses.replace(case, extra=True, seed=seed) for case in drawn]

@@ -10,6 +10,13 @@ import numpy as np
 _PERIOD = 1_000_003
 
 
+def token_ids(shape: tuple[int, ...], words: int) -> np.ndarray:
+    """Sequences of half the length or more, padded with zeros."""
+    ids = np.random.default_rng(0).integers(1, words, shape)
+    lengths = np.linspace(shape[1], shape[1] / 2, shape[0])
+    return ids * (np.arange(shape[1]) < lengths[:, None])
+
+
 def noise(shape: tuple[int, ...], dtype: Any = np.float32, seed: int = 0) -> np.ndarray:
     """Values of about 1. Large arrays repeat, since drawing them would take most of a run."""
     size = math.prod(shape)

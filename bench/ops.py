@@ -30,10 +30,15 @@ def backward_pass(f: Callable[..., Any], differentiated: int) -> Callable[..., A
     return gradients
 
 
-def _limit(results: Sequence[Any]) -> Callable[..., Any]:
+def limit(results: Sequence[Any]) -> Callable[..., Any]:
     """The memory limit: reads the operands and writes results of these types, and no more."""
     types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
     return jax.ffi.ffi_call("jaxgrad_limit_v1", types)
+
+
+def sampled(results: Sequence[Any]) -> list[np.ndarray]:
+    """The elements that PyTorch's process sends of its own."""
+    return [np.asarray(x).ravel()[sample_positions(x.size)] for x in results]
 
 
 def _measure_pass(
@@ -76,11 +81,10 @@ def _measure_pass(
     if "limit" in contenders and case.op == "dense":
         timed["peak"] = partial(arithmetic.peak_round, arithmetic.useful_flops(native, *args))
     elif "limit" in contenders and len(read) <= _MOST_BUFFERS:
-        timed["limit"] = timing.jax_round(timing.compiled(_limit(want), read), read)
+        timed["limit"] = timing.jax_round(timing.compiled(limit(want), read), read)
     if torch and (samples := torch.prepare(case, backward)):
-        ours_there = [np.asarray(x).ravel()[sample_positions(x.size)] for x in want]
         if not inexact_peers:
-            timing.check(f"{case.name}: torch", samples, ours_there, tolerance)
+            timing.check(f"{case.name}: torch", samples, sampled(want), tolerance)
         timed["torch"] = torch.round
 
     moved = sum(x.nbytes for x in (*read, *want))

@@ -139,6 +139,25 @@ def dense_table(rows: Sequence[Row]) -> str:
     return table(["forward with backward", "auto vs jnp", "vs PyTorch", "of peak"], lines)
 
 
+def layers_table(rows: Sequence[Row]) -> str:
+    def cells(ratio: Any, of: Any) -> list[str]:
+        peers = (_times(ratio(of, "enable", peer)) for peer in ("jnp", "torch"))
+        return [*peers, _percent(ratio(of, "enable", "peak", "limit"))]
+
+    lines = [
+        [row["case"], _ms(row["seconds"]["enable"]), *cells(speedup, row), _times(row["temporaries"])]
+        for row in rows
+    ]
+    for kind in dict.fromkeys(row["kind"] for row in rows):
+        own = [row for row in rows if row["kind"] == kind]
+        lines += [
+            [f"{kind}, {name}", "", *cells(ratio, own), ""]
+            for name, ratio in (("geometric mean", mean_speedup), ("worst", _worst_speedup))
+        ]
+    header = ["vs jnp", "vs PyTorch", "of peak or limit", "temporaries over operands"]
+    return table(["forward with backward", "enable() ms", *header], lines)
+
+
 def against_jnp(rows: Sequence[Row]) -> str:
     names = _contenders(rows, ("auto", "kernel", "optimize"))
     lines = (
@@ -257,6 +276,8 @@ def render(run: Run) -> str:
         parts += [ops_table(run["ops"]), ops_summary(run["ops"])]
     if dense := [row for row in run.get("ops", ()) if row["op"] == "dense"]:
         parts.append(dense_table(dense))
+    if run.get("layers"):
+        parts.append(layers_table(run["layers"]))
     parts += [against_jnp(run[suite]) for suite in ("steps", "overhead") if run.get(suite)]
     for kind in ("training", "inference"):
         if rows := [row for row in run.get("models", ()) if row["pass"] == kind]:

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -46,6 +47,9 @@ class TorchPeer:
     def prepare(self, case: Case, backward: bool) -> list[np.ndarray] | None:
         """Sets a case up. Gives samples of its results, or None if PyTorch cannot run it."""
         return self._worker.submit(_prepare, case.name, case.seed, backward, self._device).result()
+
+    def prepare_layer(self, seed: int, index: int) -> list[np.ndarray]:
+        return self._worker.submit(_prepare_layer, seed, index, self._device).result()
 
     def prepare_model(self, name: str, training: bool) -> bool:
         """Sets a model up, unless it comes from a library that is not installed."""
@@ -114,6 +118,25 @@ def _prepare(name: str, seed: int | None, backward: bool, device: str) -> list[n
         return list(map(sample, _call()))
     except NotImplementedError:  # Half-precision pooling on a CPU.
         return None
+
+
+def _prepare_layer(seed: int, index: int, device: str) -> list[np.ndarray]:
+    torch = importlib.import_module("torch")
+    layer = importlib.import_module("bench.layers").drawn_layers(seed)[index]
+    operands = [torch.from_numpy(x).to(device, copy=True) for x in layer.operands()]
+    inputs = [x.requires_grad_() for x in operands[: len(layer.shapes)]]
+    eager = partial(layer.torch, torch.nn.functional)
+    y = eager(*operands)
+    dout = torch.empty_like(y).copy_(torch.from_numpy(noise(tuple(y.shape), seed=9)))
+
+    def both(f: Callable[..., Any]) -> list[Any]:
+        return [y := f(*operands), *torch.autograd.grad(y, inputs, dout)]
+
+    torch.compiler.reset()
+    # Attention is one fused call either way.
+    ways = [eager] if layer.flops else [eager, torch.compile(eager, dynamic=False)]
+    _choose([partial(both, f) for f in ways], device)
+    return [x.detach().reshape(-1)[sample_positions(x.numel())].cpu().numpy() for x in _call()]
 
 
 def _prepare_model(name: str, training: bool, device: str) -> None:

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bench.inputs import noise
-from bench.models import dense_in_jax, sizes
+from bench.inputs import noise, token_ids
+from bench.models import dense_in_jax, sizes, transformers_in_jax
 
 
 class Model(NamedTuple):
@@ -24,6 +24,7 @@ class Model(NamedTuple):
 
 def _cross_entropy(logits: jax.Array) -> jax.Array:
     labels = jnp.arange(len(logits)).reshape(-1, *[1] * (logits.ndim - 2)) % logits.shape[-1]
+    labels = jnp.broadcast_to(labels, logits.shape[:-1])
     return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(labels, logits.shape[-1])).sum(-1).mean()
 
 
@@ -196,6 +197,9 @@ def build(name: str) -> Model:
     x = noise(sizes.MODELS[name])
     if name == "SSIM":
         return _image_loss(x)
+    if name in ("BERT", "Llama"):
+        network = transformers_in_jax.Bert if name == "BERT" else transformers_in_jax.Llama
+        return _from_flax(network(), token_ids(x.shape, sizes.WORDS))
     graphs = {"graph network": GraphNetwork, "graph attention": GraphAttention}
     if name in graphs:
         ends = np.random.default_rng(0).integers(0, len(x), (2, sizes.EDGES[name]))
@@ -210,5 +214,6 @@ def build(name: str) -> Model:
         "PoolFormer": PoolFormer,
         "MNIST": Mnist,
         "transformer": Transformer,
+        "ViT": transformers_in_jax.Vit,
     }
     return _from_flax(ours[name](), x) if name in ours else _from_keras(name, x)

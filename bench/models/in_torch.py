@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bench.models import dense_in_torch, sizes
+from bench.inputs import token_ids
+from bench.models import dense_in_torch, sizes, transformers_in_torch
 
 _TORCHVISION = {
     "MobileNetV3Small": "mobilenet_v3_small",
@@ -226,14 +227,19 @@ def _network(name: str, x: Tensor) -> nn.Module:
         "feature pyramid": FeaturePyramid,
         "MNIST": mnist,
         "transformer": lambda: transformer(x.shape[-1]),
+        "ViT": lambda: transformers_in_torch.Vit(x.shape[-1]),
+        "BERT": lambda: transformers_in_torch.Bert(x.shape[-1]),
+        "Llama": transformers_in_torch.llama,
     }[name]()
 
 
 def calls(name: str, training: bool, device: str) -> list[Callable[[], Any]]:
-    """The call to time, once for each memory format that the model can have."""
+    """The call to time, for each memory format, or for a transformer, with and without compiling."""
 
-    def in_format(memory_format: torch.memory_format) -> Callable[[], Any]:
+    def in_format(memory_format: torch.memory_format, compiles: bool = False) -> Callable[[], Any]:
         x = torch.rand(sizes.MODELS[name], device=device)
+        if name in ("BERT", "Llama"):
+            x = torch.from_numpy(token_ids(x.shape, sizes.WORDS)).to(device)
         x = x.movedim(-1, 1).clone(memory_format=memory_format) if x.ndim > 3 else x
         network = _network(name, x).to(device).train(training)
         if x.ndim > 3:
@@ -244,13 +250,24 @@ def calls(name: str, training: bool, device: str) -> list[Callable[[], Any]]:
         def forward() -> Tensor:
             return network(x)
 
+        def loss() -> Tensor:
+            y = forward()
+            if name in sizes.TRANSFORMERS:
+                return F.cross_entropy(y, torch.arange(len(y), device=device) % y.shape[1])
+            return -(y if name == "SSIM" else y.log_softmax(1)[:, 0]).mean()
+
+        run: Any = loss if training else forward
+        run = torch.compile(run, dynamic=False) if compiles else run
+
         def step() -> None:
             optimizer.zero_grad()
-            y = forward()
-            (-(y if name == "SSIM" else y.log_softmax(1)[:, 0]).mean()).backward()
+            run().backward()
             optimizer.step()
 
-        return step if training else torch.inference_mode()(forward)
+        return step if training else torch.inference_mode()(run)
 
+    if name in sizes.TRANSFORMERS:
+        torch.compiler.reset()
+        return [in_format(torch.contiguous_format, compiles) for compiles in (False, True)]
     last = {4: [torch.channels_last], 5: [torch.channels_last_3d]}.get(len(sizes.MODELS[name]), [])
     return list(map(in_format, [torch.contiguous_format, *last]))

@@ -18,7 +18,11 @@ MODELS = {
     "feature pyramid": (4, 256, 256, 3),
     "MNIST": (256, 28, 28, 1),
     "transformer": (8, 256, 256),
+    "ViT": (8, 224, 224, 3),
+    "BERT": (4, 512),
+    "Llama": (2, 1024),
 }
+TRANSFORMERS = "transformer", "ViT", "BERT", "Llama"
 
 RATE = 0.1
 CLASSES = 10
@@ -31,3 +35,4 @@ POOLFORMER_STAGES = ((64, 2), (128, 2), (320, 6), (512, 2))  # Width and depth: 
 EDGES, MESSAGE_STEPS = {"graph network": 80_000, "graph attention": 200_000}, 3
 PYRAMID_WIDTHS, PYRAMID_WIDTH, PIXEL_CLASSES = (16, 32, 64, 128, 256), 64, 21
 LAYERS, HEADS, KEY_HEADS = 4, 8, 2
+WIDTH, DEPTH, GATED, PATCH, WORDS = 384, 64, 1024, 16, 8192  # Of ViT, BERT and Llama.

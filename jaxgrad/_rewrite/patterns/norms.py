@@ -116,7 +116,7 @@ def _candidates(
     found: Candidates, root: Node, total: Node, x: View, centres: bool, layout: Layout
 ) -> list[Candidate] | None:
     over = axes.along(layout, x.shape, total.params["axes"])
-    layer = _Norm(Input(x, layout), over, centres)
+    layer = _Norm(source_of(Input(x, layout), spreads=False), over, centres)
     if not (layer.find_statistics(root) and layer.find_result()):
         return None
     layer.find_activation(found)
@@ -167,21 +167,26 @@ class _Norm:
         for bias in (*weights, ZERO):
             for scale in (*weights, ONE):
                 equal = region.equal_to(unit * scale + bias, layout) if scale != bias else []
-                if own := [node for node in equal if region.values[node].layout == layout]:
+                if own := [n for n in equal if region.values[n].layout == layout] or equal:
                     self.scale, self.bias, self.y = scale, bias, last_of(own)
-                    self._keep_only(set(weights) - {scale, bias})
+                    self._forget(set(weights) - {scale, bias})
                     return True
         return False
 
-    def _keep_only(self, mistaken: set[Polynomial]) -> None:
-        region, wrong = self.region, {symbol for w in mistaken for symbol in w.symbols}
-        region.values = {n: x for n, x in region.values.items() if not wrong & x.polynomial.symbols}
+    def _forget(self, mistaken: set[Polynomial]) -> None:
+        """Drops what was taken for a weight and is none, with all that followed from it."""
+        region = self.region
+        wrong = {region.inputs.pop(w).view.node.source for w in mistaken}
+        for node in sorted(region.values, key=lambda node: node.position):
+            if node in wrong or any(x.node.source in wrong for x in node.operands):
+                wrong.add(node)
+                del region.values[node]
         weights = ("scale", self.scale), ("bias", self.bias)
         self.inputs += [(role, region.inputs[w]) for role, w in weights if w in region.inputs]
 
     def find_activation(self, found: Candidates) -> None:
-        """Leaves what it is applied to in `self.z`, and its results in `self.y`."""
-        if len(self.y) != 1:
+        """Moves `self.y` on to its result."""
+        if [self.region.values[z].layout for z in self.y] != [self.x.layout]:
             return
         [z] = self.y
         reader, residual = z.readers[0], []
@@ -225,7 +230,7 @@ class _Norm:
 
         def other_term(node: Node, others: list[Polynomial], term: Input) -> Polynomial | None:
             fits = node.name == "add_any" and term.layout == layout
-            return region.symbol(("term", len(region.inputs)), term) if fits else None
+            return region.symbol(("term", len(region.values)), term) if fits else None
 
         region.grow([given.view.node], other_term)
         g, share = dy * self.scale, Polynomial.of(Fraction(1, axes.size_of(self.over)))
