@@ -133,7 +133,7 @@ def cross_entropy(found: Candidates, node: Node) -> list[Candidate] | None:
     if not softmax or node in found.claimed or node.dtype not in NARROW:
         return None
     is_last = softmax.axes == tuple(long_axes(softmax.x.shape)[-1:])
-    if not is_last or not softmax.axes:
+    if not is_last or not softmax.axes or softmax.is_transposed:
         return None
     pieces = list(_Logits(found, softmax).candidates())
     if escapes(node, {result for piece in pieces for result in piece.results}):

@@ -57,8 +57,7 @@ class Worker {
       clear(dk_, chunk.count());
       clear(dv_, chunk.count());
       for (int64_t i = (hand + round) % rounds; i < schedule_.panels; i += rounds) {
-        next_ = panel_at(plan_, head, i + rounds);
-        if (i + rounds >= schedule_.panels) next_.end = next_.begin;
+        look_ahead(head, i, chunk);
         pull_back(panel_at(plan_, head, i), chunk, round == 0 && at == start);
       }
       write(dk_, 1, plan_.dk, of_k, round == 0);
@@ -67,6 +66,39 @@ class Worker {
   }
 
  private:
+  // Has a panel's products fetch its gradient, and a later panel. The last few also share out the
+  // chunk's gradients and the next chunk.
+  void look_ahead(int64_t head, int64_t i, const Tokens& chunk) {
+    constexpr int64_t kLead = 2, kLast = 4;
+    const int64_t rounds = schedule_.rounds, panels = schedule_.panels;
+    const Tokens queries = panel_at(plan_, head, i);
+    const int64_t scores = queries.count() * within_window(plan_, queries, chunk).count();
+    if (scores == 0) return;
+    ahead_.restart(2 * scores * (k_.pitch + v_.pitch) / kLanes<float>);
+    const auto fetch = [&](const Typed& array, const Strided& like, const Tokens& tokens) {
+      const bool has_depth = &like == &plan_.q || &like == &plan_.k;
+      if (tokens.index < plan_.heads * plan_.sharers)
+        prefetch(ahead_, plan_, array, like, tokens, has_depth ? plan_.depth : plan_.value_depth);
+    };
+    const bool is_last = chunk.end == plan_.keys && rounds == 1;
+    const int64_t later = i + kLead * rounds;
+    const Tokens next = panel_at(plan_, head + is_last * (later / panels), later % panels);
+    fetch(as_typed(plan_.dq), plan_.q, queries);
+    fetch(plan_.q, plan_.q, next), fetch(plan_.dout, plan_.out, next), fetch(plan_.out, plan_.out, next);
+
+    const int64_t left = (panels - 1 - i) / rounds, shares = std::min(kLast, panels / rounds);
+    if (left >= shares) return;
+    const auto share = [&](int64_t index, int64_t begin) {
+      const int64_t count = std::clamp<int64_t>(plan_.keys - begin, 0, schedule_.chunk);
+      return Tokens{index, begin + count * left / shares, begin + count * (left + 1) / shares};
+    };
+    const Tokens own = share(chunk.index, chunk.begin),
+                 keys = is_last ? share(chunk.index + plan_.sharers, 0)
+                                : share(chunk.index, chunk.begin + rounds * schedule_.chunk);
+    fetch(as_typed(plan_.dk), plan_.k, own), fetch(as_typed(plan_.dv), plan_.v, own);
+    fetch(plan_.k, plan_.k, keys), fetch(plan_.v, plan_.v, keys);
+  }
+
   void pull_back(const Tokens& queries, const Tokens& chunk, bool starts) {
     const Lines statistics =
         lines_for(plan_.statistics, extent_of(plan_, plan_.statistics, queries, 2), nullptr);
@@ -76,7 +108,7 @@ class Worker {
     }
     bool is_loaded = false;
     for (int64_t at = chunk.begin; at < chunk.end; at += kKeys) {
-      const Tokens all{chunk.index, at, std::min(at + kKeys, chunk.end)};
+      const Tokens all = tile_at(chunk, at);
       const Sight sight = scores_.sight(queries, all);
       const bool skips = sight.keys.count() < all.count() && can_skip(queries, sight);
       const Tokens keys = skips ? sight.keys : all;
@@ -117,14 +149,6 @@ class Worker {
       });
       deltas_[row] = sum_of_lanes(sum) / plan_.boost;
     }
-
-    ahead_.restart(2 * kKeys * kQueries * (k_.pitch + v_.pitch) / kLanes<float>);
-    const Extent next_q = extent_of(plan_, plan_.q, next_, plan_.depth),
-                 next_out = extent_of(plan_, plan_.out, next_, plan_.value_depth);
-    prefetch(ahead_, as_typed(plan_.dq), extent_of(plan_, plan_.q, queries, plan_.depth));
-    prefetch(ahead_, plan_.q, next_q);
-    prefetch(ahead_, plan_.dout, next_out);
-    prefetch(ahead_, plan_.out, next_out);
   }
 
   void add(const Tokens& queries, const Tokens& keys, int64_t line) {
@@ -189,7 +213,6 @@ class Worker {
   float *const dscores_, *const maxima_, *const sums_, *const deltas_;
   Factor q_, dout_;
   const Lines dq_, k_, v_, dk_, dv_;
-  Tokens next_{};  // The panel after this one.
   Prefetcher ahead_;
 };
 

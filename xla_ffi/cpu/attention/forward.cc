@@ -12,6 +12,10 @@ namespace {
 constexpr int64_t kMostPanels = 8;
 constexpr int64_t kTasksPerThread = 4;  // So that threads finish together under a causal mask.
 
+struct Task {
+  int64_t head, first, count;  // Its panels.
+};
+
 struct Panel {
   Panel(Arena& arena, const Attention& plan)
       : q(arena, plan.depth),
@@ -44,42 +48,65 @@ class Worker {
     for (int64_t i = 0; i < panels; ++i) panels_[i].emplace(arena_, plan);
   }
 
-  void run(int64_t head, int64_t first, int64_t count) {
+  void run(const Task& task, const Task& next) {
+    const auto [head, first, count] = task;
     Panel* open[kMostPanels];
     for (int64_t i = 0; i < count; ++i) {
       Panel& panel = *(open[i] = &*panels_[i]);
       panel.queries = panel_at(plan_, head, first + i);
       panel.q.load(plan_.q, extent_of(plan_, plan_.q, panel.queries, plan_.depth), plan_.scale);
     }
-    attend(head, open, count, true);
+    look_ahead(task, next);
+    attend(keys_of(task), open, count, true);
     int64_t again = 0;
     for (int64_t i = 0; i < count; ++i) {
       if (!could_skip(head, *panels_[i])) open[again++] = &*panels_[i];
     }
-    if (again) attend(head, open, again, false);
+    if (again) attend(all_keys(head), open, again, false);
     for (int64_t i = 0; i < count; ++i) finish(*panels_[i]);
   }
 
  private:
-  void attend(int64_t head, Panel** panels, int64_t count, bool skips) {
-    int64_t lowest = plan_.keys, highest = 0, queries = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      const Tokens& own = panels[i]->queries;
-      panels[i]->restart();
-      lowest = std::min(lowest, own.begin - plan_.before);
-      highest = std::max(highest, own.end + plan_.after);
-      queries += own.count();
+  // The whole tiles of keys that the window shows to any of a task's queries.
+  Tokens keys_of(const Task& task) const {
+    Tokens keys{task.head * plan_.sharers, plan_.keys, 0};
+    for (int64_t i = 0; i < task.count; ++i) {
+      const Tokens seen = within_window(plan_, panel_at(plan_, task.head, task.first + i), all_keys());
+      keys.begin = std::min(keys.begin, seen.begin / kKeys * kKeys);
+      keys.end = std::max(keys.end, seen.end);
     }
-    const int64_t begin = skips ? std::max<int64_t>(lowest, 0) / kKeys * kKeys : 0,
-                  end = skips ? std::min(highest, plan_.keys) : plan_.keys;
-    const auto tile_at = [&](int64_t at) {
-      return Tokens{head * plan_.sharers, at, std::min(at + kKeys, end)};
-    };
-    for (int64_t i = 0; i < count && (begin > 0 || end < plan_.keys); ++i)
-      panels[i]->skipped = Sight{tile_at(begin)};
+    return keys;
+  }
+  Tokens all_keys(int64_t head = 0) const { return {head * plan_.sharers, 0, plan_.keys}; }
 
-    for (int64_t at = begin; at < end; at += kKeys) {
-      const Tokens keys = tile_at(at);
+  // Has the products fetch the task's later keys, its results, and what the next task begins with.
+  void look_ahead(const Task& task, const Task& next) {
+    int64_t scores = 0;
+    for (int64_t i = 0; i < task.count; ++i) {
+      const Tokens& queries = panels_[i]->queries;
+      scores += queries.count() * within_window(plan_, queries, all_keys()).count();
+    }
+    ahead_.restart(scores * (k_.pitch + v_.pitch) / kLanes<float> * 3 / 4);
+    const auto fetch_tile = [&](const Tokens& keys, int64_t at) {
+      prefetch(ahead_, plan_, plan_.k, plan_.k, tile_at(keys, at), plan_.depth);
+      prefetch(ahead_, plan_, plan_.v, plan_.v, tile_at(keys, at), plan_.value_depth);
+    };
+    const Tokens keys = keys_of(task), later = keys_of(next);
+    for (int64_t at = keys.begin + kKeys; at < keys.end; at += kKeys) fetch_tile(keys, at);
+    for (int64_t i = 0; i < task.count; ++i)
+      prefetch(ahead_, plan_, plan_.out, plan_.out, panels_[i]->queries, plan_.value_depth);
+    for (int64_t i = 0; i < next.count; ++i)
+      prefetch(ahead_, plan_, plan_.q, plan_.q, panel_at(plan_, next.head, next.first + i), plan_.depth);
+    fetch_tile(later, later.begin);
+  }
+
+  void attend(const Tokens& range, Panel** panels, int64_t count, bool skips) {
+    for (int64_t i = 0; i < count; ++i) {
+      panels[i]->restart();
+      if (range.count() < plan_.keys) panels[i]->skipped = Sight{range};
+    }
+    for (int64_t at = range.begin; at < range.end; at += kKeys) {
+      const Tokens keys = tile_at(range, at);
       bool is_loaded = false;
       for (int64_t i = 0; i < count; ++i) {
         Panel& panel = *panels[i];
@@ -88,18 +115,15 @@ class Worker {
             !panel.skipped || (sight.is_faint && !(panel.skipped->bias > sight.bias));
         if (sight.keys.count() < keys.count() && is_higher) panel.skipped = sight;
         if (sight.keys.count() == 0) continue;
-        if (!std::exchange(is_loaded, true)) load_keys(keys, tile_at(at + kKeys), queries);
+        if (!std::exchange(is_loaded, true)) load_keys(keys);
         add(panel, sight.keys, sight.keys.begin - at);
       }
     }
   }
 
-  void load_keys(const Tokens& keys, const Tokens& next, int64_t queries) {
+  void load_keys(const Tokens& keys) {
     widen(plan_.k, extent_of(plan_, plan_.k, keys, plan_.depth), k_);
     widen(plan_.v, extent_of(plan_, plan_.v, keys, plan_.value_depth), v_);
-    ahead_.restart(kKeys * queries * (k_.pitch + v_.pitch) / kLanes<float> / 2);
-    prefetch(ahead_, plan_.k, extent_of(plan_, plan_.k, next, plan_.depth));
-    prefetch(ahead_, plan_.v, extent_of(plan_, plan_.v, next, plan_.value_depth));
   }
 
   void add(Panel& panel, const Tokens& keys, int64_t line) {
@@ -183,13 +207,14 @@ void run(const AttentionPlan& plan, const Threads& threads) {
   const int64_t work = plan.heads * plan.keys * depths *
                        (plan.sharers * plan.queries / kProductsPerByte + sizeof(float));
   const Magnitudes magnitudes(plan, {});
+  const auto task = [&](int64_t i) {
+    // Later queries see more keys under a causal mask, so they go first.
+    const int64_t first = (tasks - 1 - i % tasks) * together;
+    return Task{i / tasks, first, i / tasks < plan.heads ? std::min(together, panels - first) : 0};
+  };
   parallel_for(threads, plan.heads * tasks, work, [&](int64_t begin, int64_t end) {
     Worker worker(plan, magnitudes, together);
-    for (int64_t i = begin; i < end; ++i) {
-      // Later queries see more keys under a causal mask, so they go first.
-      const int64_t first = (tasks - 1 - i % tasks) * together;
-      worker.run(i / tasks, first, std::min(together, panels - first));
-    }
+    for (int64_t i = begin; i < end; ++i) worker.run(task(i), task(i + 1));
   });
 }
 

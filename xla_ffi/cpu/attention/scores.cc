@@ -87,9 +87,10 @@ void add_for_keys(const float* tile, int64_t keys, int64_t queries, const Lines&
                              &ahead});
 }
 
-void prefetch(Prefetcher& ahead, const Typed& array, const Extent& at) {
+void prefetch(Prefetcher& ahead, const Attention& plan, const Typed& array, const Strided& like, const Tokens& tokens, int64_t width) {
+  if (tokens.count() <= 0) return;
+  const Extent at = extent_of(plan, like, tokens, width);
   const int64_t item = item_bytes(array);
-  if (at.rows <= 0) return;
   ahead.add(static_cast<const std::byte*>(array.data) + at.offset * item, at.width * item,
             at.pitch * item, at.rows);
 }
@@ -156,10 +157,8 @@ void Scores::load_tile(const Strided& array, const Tokens& queries, const Tokens
 }
 
 Sight Scores::sight(const Tokens& queries, const Tokens& all) const {
-  const Tokens keys{all.index, std::max(all.begin, queries.begin - plan_.before),
-                    std::min(all.end, queries.end + plan_.after)},
-      none{all.index, all.begin, all.begin};
-  if (keys.count() <= 0) return {none};
+  const Tokens keys = within_window(plan_, queries, all), none{all.index, all.begin, all.begin};
+  if (keys.count() == 0) return {none};
   for (const Strided& mask : plan_.masks) {
     if (mask.present && share_of(mask, queries, keys) == Share::kNone) return {none};
   }

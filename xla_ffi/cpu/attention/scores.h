@@ -40,6 +40,16 @@ inline Tokens panel_at(const Attention& plan, int64_t head, int64_t i) {
           std::min(begin + kQueries, plan.queries)};
 }
 
+inline Tokens tile_at(const Tokens& keys, int64_t at) {
+  return {keys.index, at, std::min(at + kKeys, keys.end)};
+}
+
+// Those of the keys that the window shows to any of the queries.
+inline Tokens within_window(const Attention& plan, const Tokens& queries, const Tokens& keys) {
+  const int64_t begin = std::clamp(queries.begin - plan.before, keys.begin, keys.end);
+  return {keys.index, begin, std::clamp(queries.end + plan.after, begin, keys.end)};
+}
+
 // Swaps lines and columns, in whole vectors.
 void turn(const Lines& from, int64_t rows, int64_t width, const Lines& to);
 
@@ -65,7 +75,8 @@ void add_for_queries(const float* tile, int64_t keys, int64_t queries, const Lin
 void add_for_keys(const float* tile, int64_t keys, int64_t queries, const Lines& lines,
                   const Lines& sums, Prefetcher& ahead);
 
-void prefetch(Prefetcher& ahead, const Typed& array, const Extent& at);
+// `array` has the strides of `like`.
+void prefetch(Prefetcher& ahead, const Attention& plan, const Typed& array, const Strided& like, const Tokens& tokens, int64_t width);
 
 // The largest magnitudes in each head's arrays, found when they are first needed.
 class Magnitudes {

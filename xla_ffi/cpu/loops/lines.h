@@ -49,10 +49,9 @@ inline Lines read_lines(const Typed& array, const Extent& extent, float* buffer)
   return lines;
 }
 
-// Whether a result's lines may be written past the caches, in an op with this much traffic.
-inline bool bypasses(const Typed& result, int64_t size, int64_t width, int64_t traffic) {
-  return result.dtype == DType::kF32 && bypasses(4 * size, traffic) &&
-         in_whole_stores(result.data, 4 * width, kVectorBytes);
+// Whether a result of this size goes past the caches, in an op with this much traffic.
+inline bool bypasses(const Typed& result, int64_t size, int64_t traffic) {
+  return result.dtype == DType::kF32 && bypasses(4 * size, traffic);
 }
 
 // Hands out a thread's workspace piece by piece.
@@ -97,5 +96,38 @@ JAXGRAD_INLINE inline void for_vectors(int64_t begin, int64_t end, const F& f) {
   for (; begin + kLanes<float> <= end; begin += kLanes<float>) f(begin, AllLanes{});
   if (begin < end) f(begin, end - begin);
 }
+
+// Writes lines of a result, through the caches or past them.
+class LineWriter {
+ public:
+  // The lines begin at `first`, and then at multiples of `pitch`.
+  LineWriter(bool bypass, const float* first, int64_t pitch)
+      : streams_(kCanBypass && bypass && in_whole_stores(first, 4 * pitch, kVectorBytes)),
+        staging_(buffer_, bypass && !streams_) {}
+  ~LineWriter() { staging_.finish(); }
+
+  // `value(i, lanes)` gives each vector.
+  template <typename F>
+  JAXGRAD_INLINE void write(float* line, int64_t width, const F& value) {
+    const bool streams = streams_, stages = staging_.used();
+    const int64_t step = stages ? Staging::kPieceBytes / 4 : width;
+    for (int64_t at = 0; at < width; at += step) {
+      const int64_t end = std::min(at + step, width);
+      float* const to = staging_.open(line + at);
+      for_vectors(at, end, [&](int64_t i, auto lanes) JAXGRAD_INLINE {
+        const Floats v = value(i, lanes);
+        if (streams) return put<true>(to + (i - at), v, lanes);
+        if (!stages) prefetch_at(to, kPrefetchBytes / 8, i);
+        put(to + (i - at), v, lanes);
+      });
+      staging_.close(4 * (end - at));
+    }
+  }
+
+ private:
+  Staging::Buffer buffer_;
+  const bool streams_;
+  Staging staging_;
+};
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA

@@ -67,22 +67,24 @@ class Schedule {
     }
   }
 
-  // `Worker` has the two passes, each of which takes a task.
+  // `Worker` gathers a part's sums, combines those of a unit, and applies them to a part.
   template <typename Worker, typename... Shared>
   void run(const Threads& threads, const Shared&... shared) const {
-    const auto pass = [&](bool gathers, bool applies) {
+    const auto pass = [&](const auto& step) {
       parallel_for(threads, units_ * parts, traffic_, [&](int64_t begin, int64_t end) {
         Worker worker{*this, shared...};
-        for (int64_t i = begin; i < end; ++i) {
-          // The second pass starts on what the first read last, which may still be in the cache.
-          if (gathers) worker.gather(task(i));
-          if (applies) worker.apply(task(gathers ? i : units_ * parts - 1 - i));
-        }
+        for (int64_t i = begin; i < end; ++i) step(worker, task(i));
       });
     };
-    if (parts == 1) return pass(true, true);
-    pass(true, false);
-    pass(false, true);
+    if (parts == 1) {
+      return pass([](Worker& worker, const Task& task) {
+        worker.gather(task), worker.combine(task), worker.apply(task);
+      });
+    }
+    pass([](Worker& worker, const Task& task) { worker.gather(task); });
+    Worker worker{*this, shared...};
+    for (int64_t unit = 0; unit < units_; ++unit) worker.combine(task(unit * parts));
+    pass([](Worker& worker, const Task& task) { worker.apply(task); });
   }
 
   int64_t parts, channels;
@@ -111,21 +113,25 @@ struct Worker {
         tiles(arena, schedule.tile_size()),
         c(Coefficients::in(arena, schedule.channels)),
         sums(arena, schedule.channels),
-        bypass(bypasses(result, size_of(plan), kLines ? plan.run : plan.groups * plan.members,
-                        traffic_of(plan)) &&
-               (kLines || schedule.channels % kLanes<float> == 0)) {}
+        bypass(bypasses(result, size_of(plan), traffic_of(plan))) {}
 
-  int64_t statistic_of(const Task& task, int64_t channel) const {
-    return task.set * plan.groups + (task.first + channel) / plan.members;
+  // Calls `f` with each group's first channel in the task, and its place among the statistics.
+  template <typename F>
+  void for_groups(const Task& task, const F& f) const {
+    int64_t s = task.set * plan.groups + task.first / plan.members;
+    for (int64_t channel = 0; channel < task.count; channel += plan.members) f(channel, s++);
   }
-  void set_weights(const Task& task) {
+  // Takes up the task's weights and statistics.
+  void recall(const Task& task) {
     const int64_t first = weights_of(plan, task.set) + task.first;
     c.scale = plan.scale + first, c.bias = plan.bias + first;
+    for_groups(task, [&](int64_t channel, int64_t s) {
+      c.set_statistics(channel, plan.mean[s], plan.variance[s], plan.epsilon);
+      spread(c.mean, channel), spread(c.rstd, channel);
+    });
   }
-  void set_group(int64_t channel, float mean, float variance) {
-    c.set_statistics(channel, mean, variance, plan.epsilon);
-    std::fill_n(c.mean + channel, plan.members, mean);
-    std::fill_n(c.rstd + channel, plan.members, c.rstd[channel]);
+  void spread(float* values, int64_t channel) const {
+    std::fill_n(values + channel, plan.members, values[channel]);
   }
   template <typename F>
   void write(const Task& task, const Typed& other, const Typed& result, const F& loop) {
@@ -169,29 +175,28 @@ struct Forward : Worker<kLines, NormPlan> {
     if (!measure(task, false)) measure(task, false);
   }
 
-  void apply(const Task& task) {
-    Base::set_weights(task);
-    for (int64_t channel = 0; channel < task.count; channel += plan.members) {
-      const int64_t s = Base::statistic_of(task, channel);
+  void combine(const Task& task) {
+    double shares[kMostTasks];
+    for (int64_t part = 0; part < schedule.parts; ++part)
+      shares[part] = schedule.size_of(part) / static_cast<double>(plan.rows * plan.run);
+    Base::for_groups(task, [&](int64_t, int64_t s) {
       const Partial* own = partials + s * schedule.parts;
       double mean = 0, variance = 0;
-      for (int64_t part = 0; part < schedule.parts; ++part) mean += own[part].mean * share(part);
+      for (int64_t part = 0; part < schedule.parts; ++part) mean += own[part].mean * shares[part];
       for (int64_t part = 0; part < schedule.parts; ++part) {
-        const double d = own[part].mean - mean;
-        variance += (own[part].variance + d * d) * share(part);
+        const double d = plan.centres ? own[part].mean - mean : 0;
+        variance += (own[part].variance + d * d) * shares[part];
       }
-      Base::set_group(channel, static_cast<float>(mean), static_cast<float>(variance));
-      if (task.part == 0)
-        plan.mean[s] = static_cast<float>(mean), plan.variance[s] = static_cast<float>(variance);
-    }
+      plan.mean[s] = static_cast<float>(mean), plan.variance[s] = static_cast<float>(variance);
+    });
+  }
+
+  void apply(const Task& task) {
+    Base::recall(task);
     Base::write(task, plan.residual, plan.y, Loop::normalize);
   }
 
  private:
-  double share(int64_t part) const {
-    return schedule.size_of(part) / static_cast<double>(plan.rows * plan.run);
-  }
-
   // Takes each group's moments about its shift. Moves those shifts that were too far off to the
   // mean, and gives whether none was.
   bool measure(const Task& task, bool is_glance) {
@@ -213,22 +218,26 @@ struct Forward : Worker<kLines, NormPlan> {
     sums.settle();
 
     bool is_accurate = true;
-    for (int64_t channel = 0; channel < task.count; channel += plan.members) {
+    const double inverse = 1.0 / (seen * plan.members);
+    Base::for_groups(task, [&](int64_t channel, int64_t s) {
       double first = 0, second = 0;
       for (int64_t i = channel; i < channel + plan.members; ++i)
         first += sums.first[i], second += sums.second[i];
-      const Moments found(c.mean[channel], plan.centres ? first : 0, second,
-                          1.0 / (seen * plan.members));
-      partials[Base::statistic_of(task, channel) * schedule.parts + task.part] = {found.mean,
-                                                                                  found.variance};
-      if (found.is_accurate && !is_glance) continue;
+      const Moments found(c.mean[channel], plan.centres ? first : 0, second, inverse);
+      partials[s * schedule.parts + task.part] = {found.mean, found.variance};
+      if (found.is_accurate && !is_glance) return;
       std::fill_n(c.mean + channel, plan.members, found.as_shift());
       is_accurate = false;
-    }
+    });
     return is_accurate;
   }
 
   Partial* const partials;
+};
+
+// Of one group, as `Coefficients::set_gradient` takes them.
+struct GradientMeans {
+  double plain, with_d;
 };
 
 template <bool kLines>
@@ -238,11 +247,11 @@ struct Backward : Worker<kLines, NormGradPlan> {
   using typename Base::Loop, typename Base::Task;
 
   Backward(const Schedule<kLines>& schedule, const NormGradPlan& plan,
-           const WeightGradients& weights)
-      : Base(schedule, plan, plan.dx), weights(weights) {}
+           const WeightGradients& weights, GradientMeans* means)
+      : Base(schedule, plan, plan.dx), weights(weights), means(means) {}
 
   void gather(const Task& task) {
-    recall(task);
+    Base::recall(task);
     sums.clear(task.count, !kLines);
     schedule.for_tiles(task, [&](const Extent& at, int64_t channel, int64_t ahead) {
       Tile tile = tiles.inputs(plan, at);
@@ -257,10 +266,10 @@ struct Backward : Worker<kLines, NormGradPlan> {
       dbias[i] = sums.first[i], dscale[i] = sums.second[i] * c.rstd[i];
   }
 
-  void apply(const Task& task) {
-    if (schedule.parts > 1) recall(task);
+  void combine(const Task& task) {
+    if (schedule.parts > 1) Base::recall(task);
     const double inverse = 1.0 / (plan.rows * plan.members * plan.run);
-    for (int64_t channel = 0; channel < task.count; channel += plan.members) {
+    Base::for_groups(task, [&](int64_t channel, int64_t s) {
       double plain = 0, with_d = 0;
       for (int64_t part = 0; part < schedule.parts; ++part) {
         for (int64_t i = channel; i < channel + plan.members; ++i) {
@@ -270,23 +279,22 @@ struct Backward : Worker<kLines, NormGradPlan> {
       }
       // The scale's gradient has the factor rstd, which is zero for an infinite variance.
       if (c.rstd[channel] != 0) with_d /= c.rstd[channel];
-      c.set_gradient(channel, plain * inverse, with_d * inverse, plan.centres);
-      std::fill_n(c.slope + channel, plan.members, c.slope[channel]);
-      std::fill_n(c.offset + channel, plan.members, c.offset[channel]);
-    }
+      means[s] = {plain * inverse, with_d * inverse};
+    });
+  }
+
+  void apply(const Task& task) {
+    if (schedule.parts > 1) Base::recall(task);
+    Base::for_groups(task, [&](int64_t channel, int64_t s) {
+      c.set_gradient(channel, means[s].plain, means[s].with_d, plan.centres);
+      Base::spread(c.slope, channel), Base::spread(c.offset, channel);
+    });
     Base::write(task, plan.addend, plan.dx, Loop::gradient);
   }
 
  private:
-  void recall(const Task& task) {
-    Base::set_weights(task);
-    for (int64_t channel = 0; channel < task.count; channel += plan.members) {
-      const int64_t s = Base::statistic_of(task, channel);
-      Base::set_group(channel, plan.mean[s], plan.variance[s]);
-    }
-  }
-
   const WeightGradients& weights;
+  GradientMeans* const means;
 };
 
 template <bool kLines>
@@ -300,7 +308,8 @@ template <bool kLines>
 void run(const NormGradPlan& plan, const Threads& threads) {
   const Schedule<kLines> schedule(plan, traffic_of(plan));
   const WeightGradients weights(plan, schedule.parts);
-  schedule.template run<Backward<kLines>>(threads, plan, weights);
+  std::vector<GradientMeans> means(plan.sets.size() * plan.groups);
+  schedule.template run<Backward<kLines>>(threads, plan, weights, means.data());
   weights.write();
 }
 

@@ -69,7 +69,7 @@ void run(const NormPlan& plan, const Threads& threads) {
   using Loop = Loops<kLines, !kLines>;
   const int64_t traffic = traffic_of(plan);
   const Schedule<kLines> schedule(plan, traffic);
-  const bool bypass = bypasses(plan.y, size_of(plan), kLines ? plan.members : plan.run, traffic);
+  const bool bypass = bypasses(plan.y, size_of(plan), traffic);
   const double inverse = 1.0 / plan.members;
   parallel_for(threads, schedule.tasks, traffic, [&](int64_t begin, int64_t end) {
     Arena arena;
@@ -113,7 +113,7 @@ void run(const NormGradPlan& plan, const Threads& threads) {
   using Loop = Loops<kLines, !kLines>;
   const int64_t traffic = traffic_of(plan), members = plan.members;
   const Schedule<kLines> schedule(plan, traffic);
-  const bool bypass = bypasses(plan.dx, size_of(plan), kLines ? members : plan.run, traffic);
+  const bool bypass = bypasses(plan.dx, size_of(plan), traffic);
   const double inverse = 1.0 / members;
   const WeightGradients weights(plan, schedule.parts);
   parallel_for(threads, schedule.tasks, traffic, [&](int64_t begin, int64_t end) {

@@ -87,11 +87,6 @@ JAXGRAD_INLINE inline void visit_activation(Activation activation, const F& f) {
   activation == Activation::kNone ? f(std::false_type{}) : f(std::true_type{});
 }
 
-// One test for each vector costs less here than a second copy of each loop would.
-JAXGRAD_INLINE inline void put_result(bool bypass, float* to, Floats v, auto lanes) {
-  kCanBypass&& bypass ? put<true>(to, v, lanes) : put(to, v, lanes);
-}
-
 }  // namespace
 
 void Sums::settle() {
@@ -111,7 +106,7 @@ template <bool kS, bool kW>
 void Loops<kS, kW>::add_moments(const Tile& given, const float* mean, Sums& sums, int64_t first) {
   const Tile tile = given;
   add_up<kS, !kS>(tile, sums, first, sums, [&](int64_t row, int64_t i, auto lanes) JAXGRAD_INLINE {
-    if constexpr (kS == kW) prefetch_at(tile.x[row], tile.ahead, i);
+    prefetch_at(tile.x[row], tile.ahead, i);
     const Floats d = get(tile.x[row] + i, lanes) - Coefficient<kS>(mean, row)(i, lanes);
     return Terms{{d, d * d}, {d, d * d}};
   });
@@ -120,17 +115,17 @@ void Loops<kS, kW>::add_moments(const Tile& given, const float* mean, Sums& sums
 template <bool kS, bool kW>
 void Loops<kS, kW>::normalize(const Tile& given, const Coefficients& c) {
   const Tile tile = given;
+  LineWriter writer(tile.bypass, tile.result.data, tile.result.pitch);
   for (int64_t row = 0; row < tile.rows; ++row) {
     const Coefficient<kS> mean(c.mean, row), rstd(c.rstd, row);
     const Coefficient<kW> scale(c.scale, row), bias(c.bias, row);
     const float *x = tile.x[row], *residual = tile.other[row];
-    float* y = tile.result[row];
-    for_vectors(0, tile.width, [&](int64_t i, auto lanes) JAXGRAD_INLINE {
-      prefetch_at(x, tile.ahead, i);
+    writer.write(tile.result[row], tile.width, [&](int64_t i, auto lanes) JAXGRAD_INLINE {
+      if constexpr (kS == kW) prefetch_at(x, tile.ahead, i);
       Floats z = affine(get(x + i, lanes) - mean(i, lanes), rstd(i, lanes), scale(i, lanes),
                         bias(i, lanes));
       if (residual) z += get(residual + i, lanes);
-      put_result(tile.bypass, y + i, activated(tile.activation, z), lanes);
+      return activated(tile.activation, z);
     });
   }
 }
@@ -143,10 +138,8 @@ void Loops<kS, kW>::add_gradients(const Tile& given, const Coefficients& coeffic
   Sums &along = kW ? of_weights : of_statistics, &down = kW ? of_statistics : of_weights;
   visit_activation(tile.activation, [&](auto is_activated) JAXGRAD_INLINE {
     const auto terms = [&](int64_t row, int64_t i, auto lanes) JAXGRAD_INLINE {
-      if constexpr (kS == kW) {
-        prefetch_at(tile.x[row], tile.ahead, i);
-        prefetch_at(tile.dy[row], tile.ahead, i);
-      }
+      prefetch_at(tile.x[row], tile.ahead, i);
+      if constexpr (kS == kW) prefetch_at(tile.dy[row], tile.ahead, i);
       const Floats d = get(tile.x[row] + i, lanes) - Coefficient<kS>(c.mean, row)(i, lanes),
                    rstd = Coefficient<kS>(c.rstd, row)(i, lanes),
                    scale = Coefficient<kW>(c.scale, row)(i, lanes);
@@ -167,22 +160,21 @@ void Loops<kS, kW>::add_gradients(const Tile& given, const Coefficients& coeffic
 template <bool kS, bool kW>
 void Loops<kS, kW>::gradient(const Tile& given, const Coefficients& c) {
   const Tile tile = given;
+  LineWriter writer(tile.bypass, tile.result.data, tile.result.pitch);
   for (int64_t row = 0; row < tile.rows; ++row) {
     const Coefficient<kS> mean(c.mean, row), rstd(c.rstd, row), slope(c.slope, row),
         offset(c.offset, row);
     const Coefficient<kW> scale(c.scale, row), bias(c.bias, row);
     const float *x = tile.x[row], *dy = tile.dy[row], *addend = tile.other[row];
-    float* dx = tile.result[row];
-    for_vectors(0, tile.width, [&](int64_t i, auto lanes) JAXGRAD_INLINE {
-      prefetch_at(x, tile.ahead, i);
+    writer.write(tile.result[row], tile.width, [&](int64_t i, auto lanes) JAXGRAD_INLINE {
+      if constexpr (kS == kW) prefetch_at(x, tile.ahead, i);
       prefetch_at(dy, tile.ahead, i);
       const Floats d = get(x + i, lanes) - mean(i, lanes), r = rstd(i, lanes), w = scale(i, lanes);
       Floats g = get(dy + i, lanes);
       if (tile.activation != Activation::kNone)
         g = through(tile.activation, affine(d, r, w, bias(i, lanes)), g);
-      Floats v = g * (r * w) + (d * slope(i, lanes) + offset(i, lanes));
-      if (addend) v += get(addend + i, lanes);
-      put_result(tile.bypass, dx + i, v, lanes);
+      const Floats v = g * (r * w) + (d * slope(i, lanes) + offset(i, lanes));
+      return addend ? v + get(addend + i, lanes) : v;
     });
   }
 }

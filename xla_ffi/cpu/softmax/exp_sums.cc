@@ -68,24 +68,22 @@ void sum_row(const ExpSumsPlan& plan, int64_t row, float* buffer) {
   plan.label_sums[row] = static_cast<float>(sums.labels);
 }
 
-template <bool kBypass>
-void gradient_of(const ExpSumsGradPlan& plan, int64_t row, int64_t at, float* buffer) {
+void gradient_of(const ExpSumsGradPlan& plan, int64_t row, int64_t at, float* buffer, LineWriter& writer) {
   const Extent piece{row * plan.width + at, 1, std::min(kPiece, plan.width - at), 0};
   const bool has_class = plan.labels.dtype == DType::kS32;
   const float *x = read_lines(plan.x, piece, buffer).data,
               *labels = has_class ? nullptr : read_lines(plan.labels, piece, buffer + kPiece).data;
   const Lines lines = lines_for(plan.dx, piece, buffer + 2 * kPiece);
-  float* dx = lines.data;
   const float shift = shift_for(plan.maxima[row]), factor = plan.sums[row],
               weight = plan.labels.present ? plan.labelled[row] : 0;
   const int64_t place = has_class ? static_cast<const int32_t*>(plan.labels.data)[row] - at : -1;
-  for_vectors(0, piece.width, [&](int64_t i, auto lanes) JAXGRAD_INLINE {
+  writer.write(lines.data, piece.width, [=](int64_t i, auto lanes) JAXGRAD_INLINE {
     prefetch_at(x, kPrefetchBytes / 4, i);
     Floats v = exp(get(x + i, lanes) - shift) * factor;
     if (labels) v += get(labels + i, lanes) * weight;
     if (static_cast<uint64_t>(place - i) < kLanes<float>) [[unlikely]]
       v = lane_numbers<float>() == static_cast<int32_t>(place - i) ? v + weight : v;
-    put<kBypass>(dx + i, v, lanes);
+    return v;
   });
   write_back(lines, plan.dx, piece);
 }
@@ -102,13 +100,12 @@ void run(const ExpSumsPlan& plan, const Threads& threads) {
 
 void run(const ExpSumsGradPlan& plan, const Threads& threads) {
   const int64_t size = plan.rows * plan.width, pieces = ceil_div(plan.width, kPiece);
-  const bool bypass = bypasses(plan.dx, size, plan.width, 8 * size);
+  const bool bypass = bypasses(plan.dx, size, 8 * size);
   parallel_for(threads, plan.rows * pieces, size * kBytesPerExp, [&](int64_t begin, int64_t end) {
     float* buffer = Arena().take(3 * kPiece);
-    visit_bypass(bypass, [&](auto bypassing) {
-      for (int64_t i = begin; i < end; ++i)
-        gradient_of<bypassing>(plan, i / pieces, i % pieces * kPiece, buffer);
-    });
+    LineWriter writer(bypass, static_cast<float*>(plan.dx.data), plan.width);
+    for (int64_t i = begin; i < end; ++i)
+      gradient_of(plan, i / pieces, i % pieces * kPiece, buffer, writer);
   });
 }
 
