@@ -29,7 +29,17 @@ from bench.drawn import drawn_cases
 from bench.torch_peer import TorchPeer
 from jaxgrad import _cpu
 
-SUITES = ("ops", "layers", "models", "steps", "optimized", "overhead", "scaling", "small", "parallel")
+SUITES = (
+    "ops",
+    "layers",
+    "models",
+    "steps",
+    "optimized",
+    "overhead",
+    "scaling",
+    "small",
+    "parallel",
+)
 
 
 def _arguments() -> argparse.Namespace:

@@ -103,7 +103,5 @@ _ROUNDS = 12
 
 
 def drawn_cases(seed: int) -> list[Case]:
-    drawn = (
-        kind(Draw(f"{seed} {k} {i}")) for k, kind in enumerate(_KINDS) for i in range(_ROUNDS)
-    )
+    drawn = (kind(Draw(f"{seed} {k} {i}")) for k, kind in enumerate(_KINDS) for i in range(_ROUNDS))
     return [dataclasses.replace(case, extra=True, seed=seed) for case in drawn]

@@ -145,7 +145,12 @@ def layers_table(rows: Sequence[Row]) -> str:
         return [*peers, _percent(ratio(of, "enable", "peak", "limit"))]
 
     lines = [
-        [row["case"], _ms(row["seconds"]["enable"]), *cells(speedup, row), _times(row["temporaries"])]
+        [
+            row["case"],
+            _ms(row["seconds"]["enable"]),
+            *cells(speedup, row),
+            _times(row["temporaries"]),
+        ]
         for row in rows
     ]
     for kind in dict.fromkeys(row["kind"] for row in rows):

@@ -80,7 +80,9 @@ class LlamaBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         h = self.first(x)
         q, k, v = (_heads(layer(h)) for layer in (self.q, self.k, self.v))
-        h = F.scaled_dot_product_attention(_rotated(q), _rotated(k), v, None, 0, True, enable_gqa=True)
+        h = F.scaled_dot_product_attention(
+            _rotated(q), _rotated(k), v, None, 0, True, enable_gqa=True
+        )
         x = x + self.out(h.transpose(1, 2).flatten(2))
         h = self.second(x)
         return x + self.down(F.silu(self.gate(h)) * self.up(h))

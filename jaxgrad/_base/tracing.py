@@ -113,6 +113,16 @@ def rank_of(atom: Atom) -> int:
     return len(getattr(atom.aval, "shape", ()))
 
 
+def parts_of_scan(eqn: JaxprEqn, body: Jaxpr) -> tuple[int, int]:
+    """How many constants it has, and how many carries. Anything else has one more axis outside."""
+
+    def unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
+        return sum(rank_of(a) == rank_of(b) for a, b in zip(outer, inner, strict=True))
+
+    carried = unstacked(eqn.outvars, body.outvars)
+    return unstacked(eqn.invars, body.invars) - carried, carried
+
+
 _WIDE = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
-from jaxgrad._base.tracing import is_static_array, rank_of
+from jaxgrad._base.tracing import is_static_array, parts_of_scan
 from jaxgrad._core.op import OPS
 from jaxgrad._dispatch.rewritten import rewritten_p
 
@@ -104,14 +104,9 @@ class _Walk:
         return [_moved(eqn, operands, var.aval) for var in eqn.outvars]
 
     def _scan(self, eqn: JaxprEqn, body: Jaxpr, operands: list[Axes]) -> list[Axes]:
-        """What is scanned over or stacked has one more axis outside the body than in it."""
-
-        def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-            return sum(rank_of(a) == rank_of(b) for a, b in zip(outer, inner, strict=True))
-
-        whole, carried = unstacked(eqn.invars, body.invars), unstacked(eqn.outvars, body.outvars)
+        start, carried = parts_of_scan(eqn, body)
+        whole = start + carried
         slices = [_shifted(axes, -1) for axes in operands[whole:]]
-        start = whole - carried
         results = self._loop(body, operands[:start], operands[start:whole], slices)
         return [*results[:carried], *(_shifted(axes, 1) for axes in results[carried:])]
 

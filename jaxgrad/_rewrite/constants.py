@@ -17,7 +17,9 @@ _PLACED = ("out_sharding", "sharding")
 
 
 _FOLDED: dict[str, Any] = {
-    **dict.fromkeys(("broadcast_in_dim", "convert_element_type", "stop_gradient", *_PLACES), lambda x: x),
+    **dict.fromkeys(
+        ("broadcast_in_dim", "convert_element_type", "stop_gradient", *_PLACES), lambda x: x
+    ),
     **{
         name: getattr(operator, name)
         for name in ("add", "eq", "ge", "gt", "le", "lt", "mul", "neg")

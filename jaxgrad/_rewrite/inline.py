@@ -9,6 +9,7 @@ from jax.core import Atom
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxgrad._base.tracing import calls_library_op, is_own_file
+from jaxgrad._rewrite import sink
 
 
 class _Call(NamedTuple):
@@ -33,7 +34,10 @@ class Level:
     ) -> None:
         self.jaxpr, self._enter, self._reopen = jaxpr, enter, reopen
         self._reopened: dict[JaxprEqn, list[JaxprEqn]] = {}
-        self.originals: dict[JaxprEqn, JaxprEqn] = {}  # Of the equations that `enter` changed.
+        # For the equations that `enter` changed: what it was given, and what the program had.
+        self.entered: dict[JaxprEqn, JaxprEqn] = {}
+        self._originals: dict[JaxprEqn, JaxprEqn] = {}
+        self._constants: sink.Recipes = {}
         self._tree, outvars = self._copy(jaxpr, {}, None, False)
         eqns = list(_leaves(self._tree))
         self.flat = jaxpr.replace(eqns=eqns, outvars=outvars, debug_info=jaxpr.debug_info)
@@ -72,7 +76,7 @@ class Level:
         def emit(nodes: list[JaxprEqn | _Call]) -> None:
             for node in nodes:
                 if not isinstance(node, _Call):
-                    for eqn in replacements.get(node, [self.originals.get(node, node)]):
+                    for eqn in replacements.get(node, [self._originals.get(node, node)]):
                         place(eqn)
                 elif is_untouched(node) and is_ready(node.eqn):
                     place(node.eqn)
@@ -120,9 +124,11 @@ class Level:
                 outvars = [Var(var.aval) for var in outvars]
                 renamed.update(zip(eqn.outvars, outvars, strict=True))
             copy = eqn.replace(operands, outvars, source_info=source)
-            nodes.append(entered := self._enter(copy))
+            sink.note(copy, self._constants)
+            filled = sink.with_constants_inside(copy, self._constants)
+            nodes.append(entered := self._enter(filled))
             if entered is not copy:
-                self.originals[entered] = copy
+                self.entered[entered], self._originals[entered] = filled, copy
         return nodes, read(jaxpr.outvars)
 
 

@@ -89,7 +89,7 @@ class Rewrite:
         replacements: dict[JaxprEqn, list[JaxprEqn]] = {}
         for candidate in selection.taken(found):
             replacements |= emit(candidate, found.graph, self._policy, selection.settled(candidate))
-        for flat, eqn in level.originals.items():
+        for flat, eqn in level.entered.items():
             if (changed := _with_bodies(self._rewritten, eqn)) is not eqn:
                 replacements[flat] = [changed]
         return self._results.setdefault(jaxpr, level.rebuilt(replacements))

@@ -104,7 +104,7 @@ def test_the_fusion_shows_for_an_h100_without_the_barrier():
         assert is_run_in_place(for_an_h100(writing_back("pool", "shifted")))
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "convolution" not in name])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.has_cuda])
 def test_every_call_has_its_barriers(name):
     pytest.importorskip("jaxgrad._cuda", reason="jaxgrad was built without nvcc")
     case = CASES[name]

@@ -224,6 +224,9 @@ STORED = {
     "segment_sum_v1": "segment_sum",
     "messages_v1": "messages",
     "interpolate_v1": "interpolate",
+    "attention_v1": "attention",
+    "layer_norm_v1": "layer_norm",
+    "cross_entropy_v1": "cross-entropy",
 }
 
 

@@ -11,7 +11,7 @@ from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
 
 import jaxgrad
-from tests.support import oracle
+from tests.support import layers, oracle
 from tests.support.catalogue import (
     CASES,
     assert_close,
@@ -115,6 +115,28 @@ def test_under_shard_map_each_shard_runs_the_kernel(case):
 @each_case
 def test_automatic_partitioning_splits_a_kernel(case):
     check_case(case, mesh_of(AUTO))
+
+
+@each_axis_type
+@pytest.mark.parametrize("is_rewritten", [False, True], ids=["called", "rewritten"])
+def test_batch_norm_takes_the_statistics_of_the_whole_batch(kind, is_rewritten):
+    def plain(x, scale):
+        return layers.normalized(x, (0, 1)) * scale
+
+    def ours(x, scale):
+        return jaxgrad.batch_norm(x, scale, channels_last=True)[0]
+
+    args = (
+        real(BATCH, 512, 16),
+        real(BATCH, 512, 16) + np.arange(BATCH, dtype="f")[:, None, None],
+        real(16),
+    )
+    want = evaluated(with_vjp(plain), *args)
+    with jax.set_mesh(mesh := mesh_of(kind)):
+        args = put_by_batch(mesh, args)
+        program = jaxgrad.jit(with_vjp(plain if is_rewritten else ours)).lower(*args).compile()
+        assert set(collectives(program)) == {"all-reduce"}
+        assert_close(program(*args), want)
 
 
 @pytest.mark.parametrize("name", FACTORS)

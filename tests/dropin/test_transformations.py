@@ -108,7 +108,9 @@ def on_a_plane(f, args):
     return lambda t: f(*(x + t[0] * a + t[1] * b for x, a, b in zip(args, u, v, strict=True)))
 
 
-@only("tile", "repeat", "flip", "multiply", "avg_pool3d")
+@only(
+    "tile", "repeat", "flip", "multiply", "avg_pool3d", "attention", "layer_norm", "cross-entropy"
+)
 def test_jacobians_and_hessians(case):
     def derivatives(f, t):
         return jax.hessian(on_a_plane(scalar(f), case.args))(t)  # It is jacfwd of jacrev.
@@ -148,6 +150,7 @@ def test_third_derivatives_in_every_order_of_modes(case, outer, middle, inner):
 )
 def test_derivatives_match_finite_differences_in_x64(x64, case, implementation):
     args = tuple(map(wide, case.args))
+    implementation = implementation if case.has_float64 else "auto"
     program = compiled(implementation, case.ours, *args)
     assert custom_calls(program) == [case.forward] * (implementation == "kernel")
     assert_close(program(*args), evaluated(case.plain, *args))
@@ -222,7 +225,7 @@ def test_vmap_on_any_axis_is_one_call(case):
     assert "while" not in text
 
 
-@only("tile", "ragged repeat", "flip", "mul_grad", "avg_pool3d", "hermitian_complete")
+@only("tile", "ragged repeat", "flip", "mul_grad", "avg_pool3d", "hermitian_complete", "layer_norm")
 def test_nested_vmap_inside_and_outside_grad(case):
     def nested(f, *args):
         return jax.vmap(gradient(jax.vmap(f, -1, -1)), 1)(*args)
@@ -231,7 +234,7 @@ def test_nested_vmap_inside_and_outside_grad(case):
     check(case, nested, *args, kernels=both(case))
 
 
-@pytest.mark.parametrize("name", ["real times complex", "conjugate mul_grad"])
+@pytest.mark.parametrize("name", ["real times complex", "conjugate mul_grad", "attention"])
 def test_vmap_of_one_operand(name):
     case = CASES[name]
 
@@ -275,7 +278,7 @@ def test_vmap_over_nothing(case):
 # ---- Control flow and the rest
 
 
-@only("ragged repeat", "flip", "multiply", "avg_pool3d")
+@only("ragged repeat", "flip", "multiply", "avg_pool3d", "attention")
 def test_scan_cond_and_checkpoint_under_grad(case):
     def looped(f, *args):
         def step(total, taken):

@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "tests/native/trials.h"
+#include "tests/native/layer_trials.h"
 #include "xla_ffi/cpu/runtime/backend.h"
 #include "xla_ffi/cpu/runtime/memory.h"
 #include "xla_ffi/plan/check.h"
@@ -71,7 +71,7 @@ bool run(Trial& trial, Tensor& scratch, int64_t thread_count) {
   scratch.poison();
   if (trial.has_scratch) results.push_back(scratch.array());
   const std::vector<Ints> attributes(trial.attributes.begin(), trial.attributes.end());
-  const Call call{operands, results, attributes};
+  const Call call{operands, results, attributes, trial.reals};
 
   const TestThreads threads(thread_count);
   cpu::run(std::ranges::find(kKernels, trial.kernel, &Kernel::name)->plan(call).value(), threads);
@@ -99,7 +99,7 @@ int main(int argc, char** argv) {
   const int first = std::atoi(argv[1]), count = std::atoi(argv[2]);
   int threaded = 0;
   for (int seed = first; seed < first + count; ++seed) {
-    Trials trials(seed);
+    LayerTrials trials(seed);
     Tensor::start_lines = trials.below(2);
     cpu::set_bypass_bytes(trials.below(4) ? 0 : INT64_MAX);
     Trial trial = trials.make(seed);

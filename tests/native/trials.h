@@ -13,6 +13,7 @@ struct Trial {
   std::string kernel;
   std::vector<Tensor> operands, results;
   std::vector<Shape> attributes;
+  std::vector<double> reals;
   bool has_scratch = false;
   int64_t least_scratch = 0;
   // For a kernel that only moves: the operand's element for each of the result's. Otherwise,
@@ -29,8 +30,9 @@ class Trials {
     budget_ = below(64) == 0 ? 400000 : below(8) == 0 ? 20000 : 1500;
   }
 
+  static constexpr int kKinds = 19;
   Trial make(int kind) {
-    switch (kind % 19) {
+    switch (kind) {
       case 0:
         return expand(false);
       case 1:
@@ -74,7 +76,7 @@ class Trials {
 
   int64_t below(int64_t n) { return static_cast<int64_t>(random_() % n); }
 
- private:
+ protected:
   Type inexact() {
     constexpr Type kTypes[] = {{DType::kF16, 2}, {DType::kBF16, 2}, {DType::kF32, 4},
                                {DType::kF64, 8}, {DType::kC64, 8},  {DType::kC128, 16}};

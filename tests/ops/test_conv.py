@@ -7,14 +7,12 @@ from jax import lax
 import jaxgrad
 from tests.support.convolutions import CALLS, Conv
 from tests.support.draws import drawing
-from tests.support.harness import REAL, dtype_name, noise, with_vjp
+from tests.support.harness import REAL, dtype_name, kernels_only, noise, on_the_cpu, with_vjp
 
 pytestmark = [
     pytest.mark.usefixtures("x64", "quick_compiles"),
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU has these kernels"),
 ]
-on_the_cpu = pytest.mark.parametrize("run", ["kernel", "xla"], indirect=True)
-kernels_only = pytest.mark.parametrize("run", ["kernel"], indirect=True)
 
 KINDS = {
     "depthwise": Conv(2, (9, 11), 3, 40),

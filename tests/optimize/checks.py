@@ -6,7 +6,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 import jaxgrad
-from tests.support.harness import custom_calls
+from tests.support.harness import custom_calls, noise, with_vjp
 
 
 def equations(jaxpr):
@@ -65,3 +65,35 @@ def sum_pool(x, window, strides, padding="VALID", **dilations):
     return jax.lax.reduce_window(
         x, zero, jax.lax.add, tuple(window), tuple(strides), padding, **dilations
     )
+
+
+LAYERS = {f"{name}{end}" for name in ("attention", "exp_sums", "norm") for end in ("", "_grad")}
+
+
+def _forced(f, args, want):
+    """What `f` traces to with every candidate taken, and the layers that it then calls."""
+    with jaxgrad.default_implementation("kernel"):
+        traced = jaxgrad.jit(lambda *args: f(*args)).trace(*args)
+        program = traced.lower().compile()
+    assert_equivalent(program(*args), jax.jit(want or f)(*args))
+    return traced.jaxpr, [name for name in custom_calls(program) if name in LAYERS]
+
+
+def layers_in(f, *args, want=None):
+    """The kernels of layers that `f` compiles to, once its results are checked."""
+    return _forced(f, args, want)[1]
+
+
+def assert_layer_is_absorbed(kernel, f, *args):
+    """Each pass is one call, and XLA is left no exponential or root of its own."""
+    cotangent = jax.tree.map(lambda y: noise(y.shape, y.dtype, 9), jax.eval_shape(f, *args))
+    jaxpr, found = _forced(with_vjp(f), (cotangent, *args), None)
+    assert found == [kernel, f"{kernel}_grad"]
+    left = (
+        e
+        for eqn in jaxpr.eqns
+        if eqn.primitive.name != "rewritten"
+        for e in equations(jaxpr.jaxpr.replace(eqns=[eqn]))
+    )
+    arrays = {eqn.primitive.name for eqn in left if eqn.outvars[0].aval.ndim}
+    assert not arrays & {"exp", "logistic", "rsqrt", "sqrt"}

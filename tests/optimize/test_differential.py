@@ -10,7 +10,7 @@ import pytest
 
 import jaxgrad
 from tests.optimize import programs
-from tests.optimize.checks import ours
+from tests.optimize.checks import LAYERS, ours
 from tests.support.harness import INEXACT, noise, wide
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -121,4 +121,7 @@ def test_the_steps_reach_every_op_that_has_a_pattern():
         "rewritten"
     }
     direct = {name for name in names if "hermitian" in name or "tangent" in name}
-    assert names - found == direct | {"flip_grad", "segment_sum_grad"}
+    assert names - found == direct | LAYERS | {
+        "flip_grad",
+        "segment_sum_grad",
+    }  # See test_algebra.py.

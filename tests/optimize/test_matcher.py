@@ -1,4 +1,4 @@
-"""The matcher, on layers that have no kernel yet: one definition finds both of their passes.
+"""The matcher, on patterns of its own: one definition finds both passes of a layer.
 
 Each stands in as a function that is marked by a `jit`, with derivatives written by hand.
 """
@@ -106,6 +106,7 @@ LAYER_NORM = Pattern(
 @pytest.fixture(autouse=True)
 def with_the_layers(monkeypatch):
     monkeypatch.setattr(find, "PATTERNS", [SOFTMAX, LAYER_NORM])
+    monkeypatch.setattr(find, "LAYERS", [])
 
 
 def found(f, *args):

@@ -18,7 +18,7 @@ from jaxgrad._base.config import resolve
 from jaxgrad.ops.edges.primitives import messages_p
 from jaxgrad.ops.edges.spec import Edges
 from jaxgrad.ops.primitive import bind
-from tests.support import oracle
+from tests.support import layers, oracle
 from tests.support.harness import noise
 
 
@@ -32,6 +32,8 @@ class Case:
     linear: bool = True  # In each operand.
     has_custom_vjp: bool = True  # Otherwise its gradient is the transpose of its JVP.
     also_backward: tuple = ()  # The other calls of a pullback to every operand.
+    has_float64: bool = True
+    has_cuda: bool = True
 
 
 def real(*shape):
@@ -90,6 +92,12 @@ def _our_messages(x, w):
 
 def _linear_matrix(size, count):
     return oracle.linear_matrix(size, count).along(0, np.eye(size))
+
+
+def _layer(ours, plain, args, kernel):
+    """Its gradient reads what the forward pass keeps."""
+    flags = dict.fromkeys(("linear", "has_custom_vjp", "has_float64", "has_cuda"), False)
+    return Case(ours, plain, args, kernel, f"{kernel}_grad", also_backward=(kernel,), **flags)
 
 
 IDS, SENDERS = np.array([[2, 0, 2, 7, 0], [1, 1, 0, 2, 2]], np.int32)
@@ -191,6 +199,7 @@ CASES = {
         "conv_filter_grad",
         has_custom_vjp=False,
         also_backward=("conv",),  # For the input.
+        has_cuda=False,
     ),
     "segment_sum": Case(
         jax.vmap(lambda x: jaxgrad.segment_sum(x, IDS, 3)),
@@ -221,6 +230,24 @@ CASES = {
         (cplx(4, 3, 4),),
         "mirror",
         "fold",
+    ),
+    "attention": _layer(
+        functools.partial(jaxgrad.dot_product_attention, is_causal=True),
+        functools.partial(layers.attention, mask=layers.band(3, 5, 5, 0)),
+        (real(4, 3, 2, 2), real(4, 5, 1, 2), -real(4, 5, 1, 2), real(2, 3, 5)),
+        "attention",
+    ),
+    "layer_norm": _layer(
+        jaxgrad.layer_norm,
+        lambda x, scale, bias: layers.normalized(x, -1) * scale + bias,
+        (real(4, 3, 5), real(5), -real(5)),
+        "norm",
+    ),
+    "cross-entropy": _layer(
+        jaxgrad.softmax_cross_entropy,
+        lambda x, labels: -(labels * jax.nn.log_softmax(x)).sum(-1),
+        (real(4, 3, 5), real(4, 3, 5) ** 2 / 5),
+        "exp_sums",
     ),
 }
 

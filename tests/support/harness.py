@@ -8,11 +8,16 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxgrad
 
 REAL = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
 INEXACT = [*REAL, jnp.complex64, jnp.complex128]
+
+# For the `run` of an op that has no CUDA kernel.
+on_the_cpu = pytest.mark.parametrize("run", ["kernel", "xla"], indirect=True)
+kernels_only = pytest.mark.parametrize("run", ["kernel"], indirect=True)
 
 
 def dtype_name(value):

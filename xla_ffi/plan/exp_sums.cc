@@ -14,6 +14,12 @@ std::vector<int64_t> shape_of_rows(const Array& x) {
   return dims;
 }
 
+Typed labels_of(const Array& labels, const Array& x) {
+  if (labels.dtype != DType::kS32) return typed(labels, x.dims, "the labels");
+  require_shape(labels, shape_of_rows(x), "integer labels");
+  return {labels.dtype, labels.data, true};
+}
+
 void describe(Exponentials& plan, const Array& x, const Array& maxima) {
   plan.maxima = floats(maxima, shape_of_rows(x), "the maxima");
   plan.x = typed(x, x.dims, "x");
@@ -30,7 +36,7 @@ std::optional<Plan> plan_exp_sums(const Call& call) {
   describe(plan, x, maxima);
   plan.sums = floats(call.results[0], maxima.dims, "the sums");
   if (has_labels) {
-    plan.labels = typed(call.operands[1], x.dims, "the labels");
+    plan.labels = labels_of(call.operands[1], x);
     plan.labelled = floats(call.results[1], maxima.dims, "the sums with labels");
     plan.label_sums = floats(call.results[2], maxima.dims, "the labels' sums");
   }
@@ -48,13 +54,7 @@ std::optional<Plan> plan_exp_sums_grad(const Call& call) {
   plan.dx = typed(call.results[0], x.dims, "dx");
   if (has_labels) {
     plan.labelled = floats(call.operands[1], maxima.dims, "the second cotangent");
-    const Array& labels = call.operands[4];
-    if (labels.dtype == DType::kS32) {
-      require_shape(labels, maxima.dims, "integer labels");
-      plan.labels = {labels.dtype, labels.data, true};
-    } else {
-      plan.labels = typed(labels, x.dims, "the labels");
-    }
+    plan.labels = labels_of(call.operands[4], x);
   }
   if (x.size() == 0) return {};
   return plan;

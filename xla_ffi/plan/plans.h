@@ -324,7 +324,7 @@ struct NormGradPlan : Normalization {  // Reads the statistics, and adds `addend
 struct Exponentials {
   int64_t rows, width;
   Typed x;
-  Typed labels;  // Like x. In a gradient they may be int32, one class for each row.
+  Typed labels;  // Like x, or int32 with one class for each row.
   float *maxima, *sums, *labelled;
 };
 struct ExpSumsPlan : Exponentials {

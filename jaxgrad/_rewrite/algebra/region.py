@@ -139,18 +139,19 @@ class Region:
         return Value(self.sum(x.polynomial, along) * copies, axes.together(kept, node.shape))
 
     def _product(self, node: Node, *factors: Value) -> Value | None:
-        shared, free = [], list[Layout]()
+        (gone, _), _ = numbers = node.params["dimension_numbers"]
+        paired, free = list[list[Layout]](), list[Layout]()
         for i, (view, x) in enumerate(zip(node.operands, factors, strict=True)):
-            if axes.size_of(x.layout) != view.node.size:
-                return None
-            parts = axes.apart(x.layout, view.shape)
-            gone, batch = (numbers[i] for numbers in node.params["dimension_numbers"])
-            shared.append(([parts[a] for a in gone], [parts[a] for a in batch]))
-            free += [part for a, part in enumerate(parts) if a not in (*gone, *batch)]
-        if shared[0] != shared[1]:
+            parts, own = axes.apart(x.layout, view.shape), [a for side in numbers for a in side[i]]
+            paired.append([parts[a] for a in own])
+            free += [part for a, part in enumerate(parts) if a not in own]
+        shared = list(map(axes.merged, *paired))
+        along = {axis for part in shared[: len(gone)] for axis in part}
+        layout = axes.together([*shared[len(gone) :], *free], node.shape)
+        if axes.size_of(along) != math.prod(node.operands[0].shape[a] for a in gone) or along & {
+            *layout
+        }:
             return None
-        along = {axis for part in shared[0][0] for axis in part}
-        layout = axes.together([*shared[0][1], *free], node.shape)
         return Value(self.sum(factors[0].polynomial * factors[1].polynomial, along), layout)
 
     def _elementwise(

@@ -263,9 +263,13 @@ class _Attention:
         first, second = node.operands
         is_first = first.node.source is scores
         bias = second if is_first else first
+        if uniform(bias.node) == 0 and is_first:
+            return True
         if self.masks or bias.node.source is scores or (node.name == "sub" and not is_first):
             return False
-        self.biases.append((ONE if node.name == "add" else -ONE, source_of(self._beside(node, bias))))
+        self.biases.append(
+            (ONE if node.name == "add" else -ONE, source_of(self._beside(node, bias)))
+        )
         return True
 
     def _mask(self, given: Input) -> Polynomial:

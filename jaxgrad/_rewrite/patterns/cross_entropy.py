@@ -277,7 +277,8 @@ class _Logits:
         inputs = self.x, View(self.softmax.maximum, self.rows), *rows
         scaled = [(r, row) for r, i in self._beside(node, "div", "mul") if (row := self._row(r, i))]
         for reader, row in scaled if len(steps) < 2 else ():
-            yield from self._gradients(reader, (*steps, reader.name), [*rows, row], dense)
+            if not row.node.is_mask:  # XLA takes False * NaN for 0.
+                yield from self._gradients(reader, (*steps, reader.name), [*rows, row], dense)
         if not steps:
             return
         yield self._candidate(_scaled, inputs, node, steps=steps)

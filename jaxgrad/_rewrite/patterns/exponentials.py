@@ -22,7 +22,10 @@ class Shifted(NamedTuple):
 
 def shifted(exp: Node) -> Shifted | None:
     difference = exp.operands[0].node.source
-    if difference.name != "sub" or not exp.size == difference.operands[0].node.size == difference.size:
+    if (
+        difference.name != "sub"
+        or not exp.size == difference.operands[0].node.size == difference.size
+    ):
         return None
     return axes.with_axes_of(difference.shape, functools.partial(_read, exp, difference))
 
@@ -48,8 +51,14 @@ def _read(exp: Node, difference: Node, layout: Layout) -> Shifted | None:
     while source is not of_maximum.node.source and source.name == "transpose":
         layout, source = axes.untransposed(layout, source), source.operands[0].node.source
         steps.add("transpose")
-    parts = enumerate(axes.apart(layout, of_maximum.shape)) if source is of_maximum.node.source else None
-    if not parts or rows != axes.together([p for a, p in parts if a not in node.params["axes"]], node.shape):
+    parts = (
+        enumerate(axes.apart(layout, of_maximum.shape))
+        if source is of_maximum.node.source
+        else None
+    )
+    if not parts or rows != axes.together(
+        [p for a, p in parts if a not in node.params["axes"]], node.shape
+    ):
         return None
     flags = (name in steps for name in ("transpose", "stop_gradient", "select_n"))
     return Shifted(exp, difference, x, along, node, *flags)

@@ -16,7 +16,15 @@ from jaxgrad._base.config import Policy
 from jaxgrad._rewrite.algebra import axes
 from jaxgrad._rewrite.algebra.axes import Axis, Layout, Order, arranged
 from jaxgrad._rewrite.algebra.polynomial import ONE, ZERO, Polynomial, Symbol, raised
-from jaxgrad._rewrite.algebra.region import Input, Region, Value, behind_casts, escapes, last_of, source_of
+from jaxgrad._rewrite.algebra.region import (
+    Input,
+    Region,
+    Value,
+    behind_casts,
+    escapes,
+    last_of,
+    source_of,
+)
 from jaxgrad._rewrite.candidate import Candidate
 from jaxgrad._rewrite.canonical import ELEMENTWISE, Node, View
 from jaxgrad._rewrite.constants import uniform
@@ -94,7 +102,7 @@ def _sums_of_squares(root: Node) -> Iterator[tuple[Node, View]]:
         if node.name == "reduce_sum":
             if x := _squared(node.operands[0]):
                 yield node, x
-        elif node.name in ELEMENTWISE or node.name in ("broadcast_in_dim", "pow"):
+        elif node.name in ELEMENTWISE or node.name in ("broadcast_in_dim", "transpose"):
             behind = (x.node.source for x in node.operands if not x.node.is_fixed)
             nearby += [x for x in behind if x not in nearby][: _NEARBY - len(nearby)]
 
@@ -158,6 +166,8 @@ class _Norm:
         is_late = any(self.rstd.symbols <= other.symbols for other in others)
         is_late |= node.name == "mul" and others == [self.rest]
         fits = is_small and is_late and node.name in ("add", "mul", "sub")
+        # XLA takes False * NaN for 0, and programs rely on it.
+        fits &= not w.view.node.is_mask
         return self.region.symbol(len(self.region.inputs), w) if fits else None
 
     def find_result(self) -> bool:

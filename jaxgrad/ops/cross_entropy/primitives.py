@@ -63,7 +63,6 @@ def _are_classes(labels: Any) -> bool:
 
 
 def _of_classes(x: jax.Array, classes: jax.Array, shift: jax.Array) -> list[jax.Array]:
-    classes = classes + jnp.zeros_like(shift, classes.dtype)
     is_inside = (classes >= 0) & (classes < x.shape[-1])
     own = picked(x, classes).astype(shift.dtype) - shift
     return [jnp.where(is_inside, own, 0), is_inside.astype(shift.dtype)]
@@ -99,16 +98,9 @@ def _grad_xla(spec: ExpSums, dsums: jax.Array, *operands: jax.Array) -> list[jax
 
 
 def _sums_call(spec: ExpSums, x: Any, *labels: Any) -> KernelCall:
-    dense = [Buffer.like(given) for given in labels if not _are_classes(given)]
     rows = Buffer((*x.shape[:-1], 1), accumulator(x.dtype))
-    return KernelCall("exp_sums_v1", (Buffer.like(x), *dense), (rows,) * (2 + 2 * len(dense)))
-
-
-def _around_kernel(spec: ExpSums, run: Any, x: jax.Array, *labels: jax.Array) -> list[jax.Array]:
-    if not labels or not _are_classes(labels[0]):
-        return run(spec, x, *labels)
-    sums, maxima = run(spec, x)
-    return [sums, *_of_classes(x, labels[0], shift_for(maxima)), maxima]
+    operands = tuple(map(Buffer.like, (x, *labels)))
+    return KernelCall("exp_sums_v1", operands, (rows,) * (2 * len(operands)))
 
 
 def _grad_call(spec: ExpSums, *operands: Any) -> KernelCall:
@@ -182,7 +174,6 @@ exp_sums_p = define(
         _sums_xla,
         _sums_call,
         full_operands=2,
-        around_kernel=_around_kernel,
         example=_example,
     )
 )

@@ -52,14 +52,28 @@ struct RowSums {
   }
 };
 
+// Null unless they are like x.
+const float* dense_labels(const Exponentials& plan, const Extent& piece, float* buffer) {
+  return plan.labels.dtype == DType::kS32 ? nullptr : read_lines(plan.labels, piece, buffer).data;
+}
+
+// Negative unless the labels are classes.
+int64_t class_of(const Exponentials& plan, int64_t row) {
+  return plan.labels.dtype == DType::kS32 ? static_cast<const int32_t*>(plan.labels.data)[row] : -1;
+}
+
 void sum_row(const ExpSumsPlan& plan, int64_t row, float* buffer) {
   RowSums sums;
   for (int64_t at = 0; at < plan.width; at += kPiece) {
     const Extent piece{row * plan.width + at, 1, std::min(kPiece, plan.width - at), 0};
     const float *x = read_lines(plan.x, piece, buffer).data,
-                *labels = read_lines(plan.labels, piece, buffer + kPiece).data;
+                *labels = dense_labels(plan, piece, buffer + kPiece);
     sums.raise_to(maximum_of(x, piece.width));
     labels ? sums.add<true>(x, labels, piece.width) : sums.add<false>(x, labels, piece.width);
+  }
+  if (const int64_t chosen = class_of(plan, row); 0 <= chosen && chosen < plan.width) {
+    const float logit = *read_lines(plan.x, {row * plan.width + chosen, 1, 1, 0}, buffer).data;
+    sums.labelled = logit - shift_for(sums.maximum), sums.labels = 1;
   }
   if (std::isnan(sums.exponentials)) sums.maximum = std::numeric_limits<float>::quiet_NaN();
   plan.maxima[row] = sums.maximum, plan.sums[row] = static_cast<float>(sums.exponentials);
@@ -68,15 +82,15 @@ void sum_row(const ExpSumsPlan& plan, int64_t row, float* buffer) {
   plan.label_sums[row] = static_cast<float>(sums.labels);
 }
 
-void gradient_of(const ExpSumsGradPlan& plan, int64_t row, int64_t at, float* buffer, LineWriter& writer) {
+void gradient_of(const ExpSumsGradPlan& plan, int64_t row, int64_t at, float* buffer,
+                 LineWriter& writer) {
   const Extent piece{row * plan.width + at, 1, std::min(kPiece, plan.width - at), 0};
-  const bool has_class = plan.labels.dtype == DType::kS32;
   const float *x = read_lines(plan.x, piece, buffer).data,
-              *labels = has_class ? nullptr : read_lines(plan.labels, piece, buffer + kPiece).data;
+              *labels = dense_labels(plan, piece, buffer + kPiece);
   const Lines lines = lines_for(plan.dx, piece, buffer + 2 * kPiece);
   const float shift = shift_for(plan.maxima[row]), factor = plan.sums[row],
               weight = plan.labels.present ? plan.labelled[row] : 0;
-  const int64_t place = has_class ? static_cast<const int32_t*>(plan.labels.data)[row] - at : -1;
+  const int64_t place = class_of(plan, row) - at;
   writer.write(lines.data, piece.width, [=](int64_t i, auto lanes) JAXGRAD_INLINE {
     prefetch_at(x, kPrefetchBytes / 4, i);
     Floats v = exp(get(x + i, lanes) - shift) * factor;
