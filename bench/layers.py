@@ -1,5 +1,5 @@
-"""Attention, norms and cross-entropy on drawn shapes: forward with backward, as `enable()` runs what
-people write, beside PyTorch with and without `torch.compile`."""
+"""Attention, norms, cross-entropy and products on drawn shapes, forward with backward: what people
+write as `enable()` runs it, beside PyTorch with and without `torch.compile`."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from bench.drawn import Draw
 from bench.inputs import noise
 from jaxgrad._optimize.enable import keeping_memory
 
-_ROUNDS = {"attention": 16, "norm": 16, "cross-entropy": 8}
+_ROUNDS = {"attention": 16, "norm": 16, "cross-entropy": 8, "product": 16}
 # Past so many scores, plain JAX takes gigabytes and seconds, and is left out.
 _MOST_SCORES = 1 << 26
 
@@ -32,11 +32,15 @@ class Layer:
     native: Callable[..., Any]
     torch: Callable[..., Any]  # Takes `torch.nn.functional` first.
     rest: tuple[np.ndarray, ...] = ()
-    flops: float = 0  # Of attention: seven products, without the scores that a mask hides.
+    flops: float = 0  # For attention, seven products without the scores that a mask hides.
     scores: int = 0
+    dtype: Any = np.float32
 
     def operands(self) -> list[np.ndarray]:
-        return [*(noise(shape, seed=seed) for seed, shape in enumerate(self.shapes)), *self.rest]
+        return [
+            *(noise(shape, self.dtype, seed) for seed, shape in enumerate(self.shapes)),
+            *self.rest,
+        ]
 
 
 def _attention(draw: Draw) -> Layer:
@@ -131,8 +135,36 @@ def _cross_entropy(draw: Draw) -> Layer:
     )
 
 
+def _product(draw: Draw) -> Layer:
+    """A dense layer whose weights are stored as (out, in). One row is not differentiated."""
+    kinds = {
+        "one row": (1, 1, 512, 4096),
+        "recurrent": (8, 64, 128, 768),
+        "tall": (10_000, 50_000, 32, 128),
+        "bfloat16": (256, 2048, 256, 1024),
+    }
+    kind = draw.choice(list(kinds))
+    rows, inputs, outputs = (draw.between(*kinds[kind][at : at + 2]) for at in (0, 2, 2))
+    shapes = (rows, inputs), (outputs, inputs)
+    return Layer(
+        "product",
+        f"{kind} {rows} x {inputs} x {outputs}",
+        shapes * (rows > 1),
+        lambda x, w: x @ w.T,
+        lambda functional, x, w: functional.linear(x, w),
+        tuple(map(noise, shapes)) * (rows == 1),
+        flops=6 * rows * inputs * outputs * (rows > 1),
+        dtype=jnp.bfloat16 if kind == "bfloat16" else np.float32,
+    )
+
+
 def drawn_layers(seed: int) -> list[Layer]:
-    kinds = {"attention": _attention, "norm": _norm, "cross-entropy": _cross_entropy}
+    kinds = {
+        "attention": _attention,
+        "norm": _norm,
+        "cross-entropy": _cross_entropy,
+        "product": _product,
+    }
     return [
         kinds[kind](Draw(f"{seed} {kind} {i}", np.float32))
         for kind, count in _ROUNDS.items()
@@ -143,7 +175,10 @@ def drawn_layers(seed: int) -> list[Layer]:
 def measure(seed: int, index: int, torch: Any, rounds: int) -> Iterator[dict[str, Any]]:
     layer = drawn_layers(seed)[index]
     operands, count = list(map(jnp.asarray, layer.operands())), len(layer.shapes)
-    args = [jnp.asarray(noise(jax.eval_shape(layer.native, *operands).shape, seed=9)), *operands]
+    args = [
+        jnp.asarray(noise(jax.eval_shape(layer.native, *operands).shape, layer.dtype, 9)),
+        *operands,
+    ]
 
     def both(dout: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         y, pullback = jax.vjp(lambda *own: layer.native(*own, *arrays[count:]), *arrays[:count])
@@ -151,7 +186,7 @@ def measure(seed: int, index: int, torch: Any, rounds: int) -> Iterator[dict[str
 
     ours = jaxgrad.jit(both).lower(*args).compile()
     want, name = ours(*args), f"{layer.kind} {layer.label}"
-    tolerance, timed = timing.tolerance_for(np.float32), {"enable": timing.jax_round(ours, args)}
+    tolerance, timed = timing.tolerance_for(layer.dtype), {"enable": timing.jax_round(ours, args)}
     if layer.scores <= _MOST_SCORES:
         plain = jax.jit(both).lower(*args).compile()
         timing.check(f"{name}: jax.jit", plain(*args), want, tolerance)
@@ -162,6 +197,8 @@ def measure(seed: int, index: int, torch: Any, rounds: int) -> Iterator[dict[str
         timed["torch"] = torch.round
     if layer.flops:
         timed["peak"] = partial(arithmetic.peak_round, layer.flops)
+    elif not count:
+        timed["limit"] = timing.jax_round(jax.jit(ops.limit(want)), operands)
     else:  # The forward pass and the backward pass each read the operands.
         passes = jax.jit(lambda *xs: (ops.limit(want[:1])(*xs[1:]), ops.limit(want[1:])(*xs)))
         timed["limit"] = timing.jax_round(passes, args)

@@ -69,16 +69,20 @@ class TorchPeer:
         self._worker.shutdown()
 
 
+def _tensor(x: np.ndarray, device: str) -> Any:
+    """A copy, as JAX makes: NumPy's own memory has huge pages, which neither library's has."""
+    torch = importlib.import_module("torch")
+    if x.dtype == jnp.bfloat16:
+        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16).to(device, copy=True)
+    return torch.from_numpy(x).to(device, copy=True)
+
+
 def _prepare(name: str, seed: int | None, backward: bool, device: str) -> list[np.ndarray] | None:
     torch = importlib.import_module("torch")
     if device == "cuda" and not torch.cuda.is_available():
         return None
 
-    def tensor(x: np.ndarray) -> Any:
-        """A copy, as JAX makes: NumPy's own memory has huge pages, which neither library's has."""
-        if x.dtype == jnp.bfloat16:
-            return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16).to(device, copy=True)
-        return torch.from_numpy(x).to(device, copy=True)
+    tensor = partial(_tensor, device=device)
 
     def waited(results: Any) -> Any:
         if device == "cuda":
@@ -123,20 +127,22 @@ def _prepare(name: str, seed: int | None, backward: bool, device: str) -> list[n
 def _prepare_layer(seed: int, index: int, device: str) -> list[np.ndarray]:
     torch = importlib.import_module("torch")
     layer = importlib.import_module("bench.layers").drawn_layers(seed)[index]
-    operands = [torch.from_numpy(x).to(device, copy=True) for x in layer.operands()]
+    operands = [_tensor(x, device) for x in layer.operands()]
     inputs = [x.requires_grad_() for x in operands[: len(layer.shapes)]]
     eager = partial(layer.torch, torch.nn.functional)
     y = eager(*operands)
-    dout = torch.empty_like(y).copy_(torch.from_numpy(noise(tuple(y.shape), seed=9)))
+    dout = torch.empty_like(y).copy_(_tensor(noise(tuple(y.shape), layer.dtype, 9), device))
 
     def both(f: Callable[..., Any]) -> list[Any]:
-        return [y := f(*operands), *torch.autograd.grad(y, inputs, dout)]
+        return [y := f(*operands), *(torch.autograd.grad(y, inputs, dout) if inputs else ())]
 
     torch.compiler.reset()
-    # Attention is one fused call either way.
-    ways = [eager] if layer.flops else [eager, torch.compile(eager, dynamic=False)]
+    is_one_call = layer.kind in ("attention", "product")
+    ways = [eager] if is_one_call else [eager, torch.compile(eager, dynamic=False)]
     _choose([partial(both, f) for f in ways], device)
-    return [x.detach().reshape(-1)[sample_positions(x.numel())].cpu().numpy() for x in _call()]
+    return [
+        x.detach().reshape(-1)[sample_positions(x.numel())].float().cpu().numpy() for x in _call()
+    ]
 
 
 def _prepare_model(name: str, training: bool, device: str) -> None:

@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jaxgrad._core.op import OPS
 from jaxgrad._dispatch.rewritten import rewritten_p
 from jaxgrad._native import backends
+from jaxgrad.ops import product  # noqa: F401 (it has no public function to import it)
 from jaxgrad.ops.primitive import COMPOSITES
 
 # The custom calls that the primitives can lower to. `jax.export` takes only those it is told of.

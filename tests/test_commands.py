@@ -37,7 +37,7 @@ def one_device(monkeypatch):
 
 def test_the_self_check_passes(one_device, capsys):
     assert jaxgrad.__main__.main() == 0
-    assert capsys.readouterr().out.count(": ok") == 12
+    assert capsys.readouterr().out.count(": ok") == 15
 
 
 def test_the_self_check_fails_if_a_kernel_differs(one_device, monkeypatch, capsys):

@@ -10,7 +10,10 @@ from tests.support.catalogue import CASES, compiled, gradient, real
 
 X = real(64, 48)
 ARGS = [case.args for case in CASES.values()]
-NAMES = {op.name for op in OPS.values()} - {"conv_filter_and_bias_grad"}  # Only rewritten.
+NAMES = {op.name for op in OPS.values()} - {
+    "conv_filter_and_bias_grad",
+    "product",
+}  # Only rewritten.
 
 
 def compiled_step(implementation):
@@ -53,4 +56,5 @@ def test_ops_from_optimize_are_named_too(tmp_path):
 def test_an_op_that_xla_runs_keeps_its_name_in_the_metadata():
     scopes = re.findall(r'op_name="[^"]*[/(]jaxgrad_(\w+)[/)]', compiled_step("xla").as_text())
     transposed_by_jax = {"flip_grad", "conv_filter_grad", "messages_grad"}
+    transposed_by_jax |= {case.backward for case in CASES.values() if case.is_smooth}
     assert set(scopes) >= NAMES - transposed_by_jax

@@ -104,5 +104,7 @@ def measure(name: str, torch: TorchPeer | None, rounds: int) -> Iterator[dict[st
 
     model = in_jax.build(name)
     args = jax.tree.map(jnp.asarray, model.args)
-    yield _measure_call(name, True, _training_step(model.loss), args, torch, rounds)
-    yield _measure_call(name, False, model.predict, args, torch, rounds)
+    if model.loss:
+        yield _measure_call(name, True, _training_step(model.loss), args, torch, rounds)
+    # A model that is not trained has no twin in PyTorch.
+    yield _measure_call(name, False, model.predict, args, model.loss and torch, rounds)

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from bench.inputs import noise, token_ids
-from bench.models import dense_in_jax, sizes, transformers_in_jax
+from bench.models import dense_in_jax, products_in_jax, sizes, transformers_in_jax
 
 
 class Model(NamedTuple):
     """Both functions take `args`, whose first is the weights. `loss` also gives the new state."""
 
-    loss: Callable[..., Any]
+    loss: Callable[..., Any] | None
     predict: Callable[..., Any]
     args: tuple[Any, ...]
 
@@ -200,6 +200,10 @@ def build(name: str) -> Model:
     if name in ("BERT", "Llama"):
         network = transformers_in_jax.Bert if name == "BERT" else transformers_in_jax.Llama
         return _from_flax(network(), token_ids(x.shape, sizes.WORDS))
+    if name == "GPT-2 decoding":
+        return Model(
+            None, products_in_jax.generate, (products_in_jax.decoder_weights(), np.arange(len(x)))
+        )
     graphs = {"graph network": GraphNetwork, "graph attention": GraphAttention}
     if name in graphs:
         ends = np.random.default_rng(0).integers(0, len(x), (2, sizes.EDGES[name]))
@@ -215,5 +219,9 @@ def build(name: str) -> Model:
         "MNIST": Mnist,
         "transformer": Transformer,
         "ViT": transformers_in_jax.Vit,
+        "ViT, bfloat16": lambda: transformers_in_jax.Vit(jnp.bfloat16),
+        "LSTM": lambda: products_in_jax.Recurrent(nn.OptimizedLSTMCell),
+        "GRU": lambda: products_in_jax.Recurrent(nn.GRUCell),
+        "narrow MLP": products_in_jax.NarrowMlp,
     }
     return _from_flax(ours[name](), x) if name in ours else _from_keras(name, x)

@@ -209,6 +209,21 @@ def transformer(width: int) -> nn.Module:
     )
 
 
+def recurrent(kind: Any, width: int) -> nn.Module:
+    last = Function(lambda both: both[0][:, -1])
+    return nn.Sequential(
+        kind(width, width, 2, batch_first=True), last, nn.Linear(width, sizes.CLASSES)
+    )
+
+
+def narrow_mlp(inputs: int) -> nn.Module:
+    widths = [inputs, *[sizes.MLP_WIDTH] * (sizes.MLP_LAYERS - 1)]
+    layers = (
+        layer for n in widths for layer in (nn.Linear(n, sizes.MLP_WIDTH), nn.ReLU(inplace=True))
+    )
+    return nn.Sequential(*layers, nn.Linear(sizes.MLP_WIDTH, sizes.CLASSES))
+
+
 def _network(name: str, x: Tensor) -> nn.Module:
     if name in _TORCHVISION:
         options = {"stochastic_depth_prob": 0} if name == "ConvNeXtTiny" else {}  # As in Keras.
@@ -228,13 +243,17 @@ def _network(name: str, x: Tensor) -> nn.Module:
         "MNIST": mnist,
         "transformer": lambda: transformer(x.shape[-1]),
         "ViT": lambda: transformers_in_torch.Vit(x.shape[-1]),
+        "ViT, bfloat16": lambda: transformers_in_torch.Vit(x.shape[-1]),
+        "LSTM": lambda: recurrent(nn.LSTM, x.shape[-1]),
+        "GRU": lambda: recurrent(nn.GRU, x.shape[-1]),
+        "narrow MLP": lambda: narrow_mlp(x.shape[-1]),
         "BERT": lambda: transformers_in_torch.Bert(x.shape[-1]),
         "Llama": transformers_in_torch.llama,
     }[name]()
 
 
 def calls(name: str, training: bool, device: str) -> list[Callable[[], Any]]:
-    """The call to time, for each memory format, or for a transformer, with and without compiling."""
+    """The call to time, for each memory format, or for a transformer, eager and compiled."""
 
     def in_format(memory_format: torch.memory_format, compiles: bool = False) -> Callable[[], Any]:
         x = torch.rand(sizes.MODELS[name], device=device)

@@ -21,8 +21,13 @@ MODELS = {
     "ViT": (8, 224, 224, 3),
     "BERT": (4, 512),
     "Llama": (2, 1024),
+    "ViT, bfloat16": (8, 224, 224, 3),
+    "LSTM": (24, 100, 160),
+    "GRU": (24, 100, 160),
+    "narrow MLP": (30_000, 3),
+    "GPT-2 decoding": (8,),
 }
-TRANSFORMERS = "transformer", "ViT", "BERT", "Llama"
+TRANSFORMERS = "transformer", "ViT", "ViT, bfloat16", "BERT", "Llama"
 
 RATE = 0.1
 CLASSES = 10
@@ -35,4 +40,6 @@ POOLFORMER_STAGES = ((64, 2), (128, 2), (320, 6), (512, 2))  # Width and depth: 
 EDGES, MESSAGE_STEPS = {"graph network": 80_000, "graph attention": 200_000}, 3
 PYRAMID_WIDTHS, PYRAMID_WIDTH, PIXEL_CLASSES = (16, 32, 64, 128, 256), 64, 21
 LAYERS, HEADS, KEY_HEADS = 4, 8, 2
+MLP_LAYERS, MLP_WIDTH = 6, 96
+GPT2, CACHE = (768, 12, 50_257), 256  # Width, layers and words.
 WIDTH, DEPTH, GATED, PATCH, WORDS = 384, 64, 1024, 16, 8192  # Of ViT, BERT and Llama.

@@ -1,5 +1,7 @@
 """Transformers, written from their papers as a flax user would."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,9 @@ from bench.models import sizes
 
 
 def _mlp(x: jax.Array) -> jax.Array:
-    return nn.Dense(x.shape[-1])(nn.gelu(nn.Dense(4 * x.shape[-1])(x)))
+    return nn.Dense(x.shape[-1], dtype=x.dtype)(
+        nn.gelu(nn.Dense(4 * x.shape[-1], dtype=x.dtype)(x))
+    )
 
 
 def _with_positions(module: nn.Module, x: jax.Array) -> jax.Array:
@@ -16,15 +20,19 @@ def _with_positions(module: nn.Module, x: jax.Array) -> jax.Array:
 
 
 class Vit(nn.Module):
-    """Dosovitskiy et al., 2021, at the width of ViT-S."""
+    """Dosovitskiy et al., 2021, at the width of ViT-S. Its weights stay in float32."""
+
+    dtype: Any = jnp.float32
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = nn.Conv(sizes.WIDTH, (sizes.PATCH,) * 2, sizes.PATCH)(x)
+        x = nn.Conv(sizes.WIDTH, (sizes.PATCH,) * 2, sizes.PATCH, dtype=self.dtype)(x)
         x = _with_positions(self, x.reshape(len(x), -1, sizes.WIDTH))
         for _ in range(sizes.LAYERS):
-            x += nn.SelfAttention(sizes.WIDTH // sizes.DEPTH)(nn.LayerNorm()(x))
-            x += _mlp(nn.LayerNorm()(x))
+            x += nn.SelfAttention(sizes.WIDTH // sizes.DEPTH, self.dtype)(
+                nn.LayerNorm(dtype=self.dtype)(x)
+            )
+            x += _mlp(nn.LayerNorm(dtype=self.dtype)(x))
         return nn.Dense(sizes.CLASSES)(nn.LayerNorm()(x).mean(1))
 
 

@@ -91,7 +91,8 @@ void enqueue(const ResizePlan& plan, Queue& queue);
 void enqueue(const LimitPlan& plan, Queue& queue);
 template <typename P>
   requires std::is_base_of_v<Convolution, P> || std::is_base_of_v<Normalization, P> ||
-           std::is_base_of_v<Exponentials, P> || std::is_base_of_v<Attention, P>
+           std::is_base_of_v<Exponentials, P> || std::is_base_of_v<Attention, P> ||
+           std::is_same_v<ProductPlan, P>
 void enqueue(const P&, Queue&) {
   throw std::invalid_argument("on a GPU, this op is left to XLA and cuDNN");
 }

@@ -1,6 +1,7 @@
 """Rewrites a traced program to use jaxgrad's ops. Data goes one way through these files:
 
 inline.py     flattens nested `jit`s
+hoist.py      moves matrix products out of loops
 sink.py       moves constants back into loops
 canonical.py  gives the normal form
 pattern.py    traces each pattern's JAX code, and its VJP

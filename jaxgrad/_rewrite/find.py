@@ -49,7 +49,7 @@ def fusion_at(*names: str) -> Callable[[Fusion], Fusion]:
 
 
 def layer_at(op: str, *names: str) -> Callable[[Layer], Layer]:
-    """For a layer that has one of these primitives at its heart. They are tried by their op's name."""
+    """For a layer that has one of these primitives. Layers are tried in the order of their ops."""
 
     def register(f: Layer) -> Layer:
         LAYERS.append((op, names, f))

@@ -151,7 +151,7 @@ def _name_of(call: JaxprEqn) -> str:
 
 
 def _is_softmax(eqn: JaxprEqn) -> bool:
-    """Newer JAX gives softmax and logsumexp custom rules, which agree with those of their bodies."""
+    """Newer JAX gives softmax and logsumexp custom rules, which agree with their bodies'."""
     if eqn.primitive.name != "custom_jvp_call" or eqn.params["call_jaxpr"].consts:
         return False
     rule = eqn.params["jvp_jaxpr_fun"].debug_info

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from jaxgrad._base.config import resolve
+from jaxgrad._base.config import is_auto, resolve
 from jaxgrad._base.tracing import allowing_types, without_dead_code
 from jaxgrad._dispatch.rewritten import rewritten_p
 from jaxgrad._dispatch.survey import Survey
@@ -18,6 +18,7 @@ from jaxgrad._rewrite import patterns  # noqa: F401 (they register themselves)
 from jaxgrad._rewrite.canonical import Graph
 from jaxgrad._rewrite.emit import emit
 from jaxgrad._rewrite.find import Candidates, is_open, sparing
+from jaxgrad._rewrite.hoist import hoisted
 from jaxgrad._rewrite.inline import Level
 from jaxgrad._rewrite.select import Selection
 
@@ -53,6 +54,7 @@ class Rewrite:
 
     def __init__(self, jaxpr: Jaxpr, platform: str, variables: Iterable[Var], final: bool) -> None:
         self._policy = policy = resolve(None)
+        self._hoists = platform == "cpu" and (is_auto(policy) or policy == "kernel")
         self._levels: dict[Jaxpr, Level] = {}
         self._results: dict[Jaxpr, Jaxpr] = {}
         # Dead code goes first, since it would count as a use, and last, with what was fused.
@@ -78,7 +80,10 @@ class Rewrite:
         return self._levels[jaxpr]
 
     def _reopened(self, eqn: JaxprEqn) -> Jaxpr | None:
-        """What an inner `jaxgrad.jit` rewrote is decided anew, since more is known here."""
+        """What an inner `jaxgrad.jit` rewrote is decided anew, since more is known here. A loop
+        gives up the products that need not be in it."""
+        if self._hoists and (loop := hoisted(eqn)):
+            return loop
         fallback = eqn.params["fallback"] if eqn.primitive is rewritten_p else None
         return fallback.original if fallback and is_open(fallback.policy, self._policy) else None
 

@@ -27,3 +27,6 @@ class Epilogue:
         if self.activation == "max":
             return lax.max(y, y.dtype.type(0))
         return getattr(jax.nn, self.activation)(y) if self.activation else y
+
+
+NO_EPILOGUE = Epilogue()

@@ -249,19 +249,31 @@ def test_a_stored_program_still_runs(name):
     assert_close(artifact.call(*args), evaluated(with_vjp(case.plain), *args))
 
 
+# Only the rewrite calls this one.
+DENSE_LAYER = (lambda x, w, b: jax.nn.relu(x @ w.T + b)), (real(40, 50), real(60, 50), real(60))
+
+
+def test_a_stored_product_still_runs():
+    (f, args), stored = DENSE_LAYER, bytearray(path_of("product_v1").read_bytes())
+    args = jax.device_put(args, jax.devices("cpu")[0])
+    assert_close(export.deserialize(stored).call(*args), evaluated(f, *args))
+
+
 def test_every_target_has_a_stored_program():
-    artifacts = (export.deserialize(bytearray(path_of(name).read_bytes())) for name in STORED)
+    paths = map(path_of, (*STORED, "product_v1"))
+    artifacts = (export.deserialize(bytearray(path.read_bytes())) for path in paths)
     assert set().union(*map(targets, artifacts)) == set(jaxgrad.primitives.KERNEL_TARGETS)
 
 
 def store_missing_programs():
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Keeps file names out.
-    for name in STORED:
+    cases = {name: CASES[key] for name, key in STORED.items()}
+    programs = {name: (with_vjp(case.ours), with_cotangent(case)) for name, case in cases.items()}
+    programs["product_v1"] = jaxgrad.jit(DENSE_LAYER[0]), DENSE_LAYER[1]
+    for name, (f, args) in programs.items():
         if not path_of(name).exists():
-            case = CASES[STORED[name]]
             options = {"implementation": "kernel", "platforms": ["cpu"], "disabled_checks": ALLOWED}
-            artifact = exported(with_vjp(case.ours), *with_cotangent(case), **options)
-            path_of(name).write_bytes(artifact.serialize())
+            path_of(name).write_bytes(exported(f, *args, **options).serialize())
 
 
 if __name__ == "__main__":

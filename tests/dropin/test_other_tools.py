@@ -29,11 +29,13 @@ def test_the_xla_versions_gradient_sums_in_float32():
 
 @each_case
 def test_jet(case):
+    directions = tuple(np.flip(x) for x in case.args)
+
     def series(*args):
-        return jet.jet(case.ours, args, [(x, x * 0) for x in args])[1]
+        return jet.jet(case.ours, args, [(u, u * 0) for u in map(jnp.asarray, directions)])[1]
 
     def along(f):
-        return lambda *args: jax.jvp(f, args, case.args)[1]
+        return lambda *args: jax.jvp(f, args, directions)[1]
 
     first, second = along(case.plain), along(along(case.plain))
     want = evaluated(lambda *args: (first(*args), second(*args)), *case.args)

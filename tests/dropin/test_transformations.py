@@ -115,7 +115,8 @@ def test_jacobians_and_hessians(case):
     def derivatives(f, t):
         return jax.hessian(on_a_plane(scalar(f), case.args))(t)  # It is jacfwd of jacrev.
 
-    check(case, derivatives, np.float32([0.25, -0.5]), kernels=both(case))
+    kernels = [case.forward] if case.is_smooth else both(case)
+    check(case, derivatives, np.float32([0.25, -0.5]), kernels=kernels)
 
 
 @only("tile", "ragged repeat", "mul_conj", "adaptive pooling", "hermitian_complete")
@@ -141,6 +142,7 @@ def test_third_derivatives_in_every_order_of_modes(case, outer, middle, inner):
         return outer(middle(inner(on_a_plane(scalar(f), case.args))))(t)
 
     kernels = both(case) if jax.jacrev in (outer, middle, inner) else [case.forward]
+    kernels = kernels if outer is jax.jacrev or not case.is_smooth else [case.forward]
     check(case, third, np.float32([0.25, -0.5]), kernels=kernels)
 
 
@@ -150,7 +152,7 @@ def test_third_derivatives_in_every_order_of_modes(case, outer, middle, inner):
 )
 def test_derivatives_match_finite_differences_in_x64(x64, case, implementation):
     args = tuple(map(wide, case.args))
-    implementation = implementation if case.has_float64 else "auto"
+    implementation = "auto" if case.is_smooth else implementation
     program = compiled(implementation, case.ours, *args)
     assert custom_calls(program) == [case.forward] * (implementation == "kernel")
     assert_close(program(*args), evaluated(case.plain, *args))

@@ -1,4 +1,4 @@
-// Random calls of the kernels of norms, cross-entropy and attention, worked out naively.
+// Random calls of the kernels of products, norms, cross-entropy and attention, worked out naively.
 #pragma once
 
 #include "tests/native/trials.h"
@@ -8,11 +8,12 @@ namespace jaxgrad::fuzz {
 class LayerTrials : public Trials {
  public:
   using Trials::Trials;
-  static constexpr int kKinds = Trials::kKinds + 6;
+  static constexpr int kKinds = Trials::kKinds + 7;
 
   Trial make(int seed) {
     const int kind = seed % kKinds - Trials::kKinds;
     if (kind < 0) return Trials::make(seed % kKinds);
+    if (kind == 6) return product();
     return kind < 2 ? norm(kind % 2) : kind < 4 ? exp_sums(kind % 2) : attention(kind % 2);
   }
 
@@ -32,6 +33,39 @@ class LayerTrials : public Trials {
   static void expect(Trial& trial, Type type, const Shape& sizes, Values values) {
     trial.results.emplace_back(type, sizes);
     trial.values.push_back(std::move(values));
+  }
+
+  Trial product() {
+    Shape sizes = shape(3);
+    for (int64_t& size : sizes) size += below(2) && budget_ > 1500 ? 32 : 0;
+    const int64_t batch = 1 + below(2), rows = sizes[0], terms = sizes[1], columns = sizes[2];
+    const bool turns_a = below(2), turns_b = below(2), has_bias = below(2), has_residual = below(2),
+               rectifies = below(2);
+    const Type type = narrow();
+    Tensor a = input(type, {batch, turns_a ? terms : rows, turns_a ? rows : terms}),
+           b = input(below(4) ? type : narrow(),
+                     {batch, turns_b ? columns : terms, turns_b ? terms : columns}),
+           bias = input(narrow(), {1, 1, columns}),
+           residual = input(narrow(), {batch, rows, columns});
+    Values y(residual.size());
+    for (int64_t i = 0; i < residual.size(); ++i) {
+      const int64_t n = i / columns / rows, row = i / columns % rows, column = i % columns;
+      y[i] = (has_bias ? bias[column] : 0) + (has_residual ? residual[i] : 0);
+      for (int64_t t = 0; t < terms; ++t) {
+        y[i] +=
+            a[n * rows * terms + (turns_a ? t * rows + row : row * terms + t)].real() *
+            b[n * terms * columns + (turns_b ? column * terms + t : t * columns + column)].real();
+      }
+      if (rectifies && y[i].real() < 0) y[i] = 0;
+    }
+    Trial trial;
+    trial.kernel = "product_v1";
+    trial.attributes = {{turns_a}, {turns_b}, {has_bias}, {has_residual}, {rectifies}};
+    expect(trial, narrow(), residual.shape, y);
+    trial.operands.push_back(std::move(a)), trial.operands.push_back(std::move(b));
+    if (has_bias) trial.operands.push_back(std::move(bias));
+    if (has_residual) trial.operands.push_back(std::move(residual));
+    return trial;
   }
 
   // On (sets, rows, groups, members, run).

@@ -1,4 +1,4 @@
-"""Norms, attention and cross-entropy as people write them, and programs that only look like them."""
+"""Norms, attention and cross-entropy as people write them, and programs that only look so."""
 
 from functools import partial
 
@@ -170,7 +170,11 @@ ATTENTIONS = {
         by_hand, scores=lambda s: jnp.where(lower_triangle(), s, -1) * 2
     ),
     "with stripes": partial(attention, mask=(np.arange(12) + np.arange(12)[:, None]) % 2 == 0),
-    "with two biases": partial(by_hand, scores=lambda s: (s + BIAS) * 2 - SOME),
+    "with two biases": lambda q, k, v: jnp.einsum(
+        "bhts,bshd->bthd",
+        jax.nn.softmax((jnp.einsum("bthd,bshd->bhts", q, k) + BIAS) / 3 - SOME),
+        v,
+    ),
     "along the queries": lambda q, k, v: jnp.einsum(
         "bhts,bthd->bshd", jax.nn.softmax(jnp.einsum("bthd,bshd->bhts", q, k), 2), v
     ),
@@ -220,7 +224,7 @@ def test_layers_under_scan_and_checkpoint(outside):
     @jax.checkpoint
     def layer(x, w):
         h = normalized(x, -1) * w
-        return x + attention(h, h @ jnp.diag(w), h * 2, mask=lower_triangle()), None
+        return x + attention(h, h @ jnp.diag(w), h * 2, mask=lower_triangle()) * w, None
 
     def model(x, weights):
         return lax.scan(layer, x, weights)[0]

@@ -122,6 +122,7 @@ def test_the_steps_reach_every_op_that_has_a_pattern():
     }
     direct = {name for name in names if "hermitian" in name or "tangent" in name}
     assert names - found == direct | LAYERS | {
+        "product",
         "flip_grad",
         "segment_sum_grad",
-    }  # See test_algebra.py.
+    }  # Those have files of their own.

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxgrad
-from tests.optimize.checks import assert_equivalent, assert_layer_is_absorbed
+from tests.optimize.checks import assert_equivalent, assert_layer_is_absorbed, equations
 from tests.support.catalogue import compiled
 from tests.support.harness import noise, with_vjp
 
@@ -180,3 +180,34 @@ def test_pytorchs_values_and_gradients():
         want = y, *torch.autograd.grad(y, leaves, torch.tensor(dout).double())
         got = compiled("kernel", with_vjp(ours), dout, *args)(dout, *args)
         assert_equivalent(got, tuple(jnp.asarray(x.detach().float().numpy()) for x in want))
+
+
+def recurrent_layers():
+    nn, eqx = pytest.importorskip("flax.linen"), pytest.importorskip("equinox")
+    xs = noise((3, 5, 32))
+    for cell in (nn.OptimizedLSTMCell(32), nn.GRUCell(32)):
+        yield nn.RNN(cell).apply, jax.eval_shape(nn.RNN(cell).init, KEY(), xs), xs
+
+    def scanned(cell, xs):
+        return jax.lax.scan(lambda h, x: (cell(x, h),) * 2, jnp.zeros(32), xs)[1]
+
+    yield jax.vmap(scanned, (None, 0)), eqx.nn.GRUCell(32, 32, key=KEY()), xs
+    layer = keras().layers.LSTM(32, return_sequences=True)
+    layer.build(xs.shape)
+    yield (
+        lambda w, xs: layer.stateless_call(w, [v.value for v in layer.non_trainable_variables], xs)[
+            0
+        ],
+        layer.trainable_variables,
+        xs,
+    )
+
+
+def test_the_weights_gradients_leave_a_recurrent_loop():
+    for f, weights, xs in recurrent_layers():
+        args = xs, jax.tree.map(lambda w: noise(w.shape) / 6, weights), xs
+        ours = jaxgrad.jit(with_vjp(f))
+        assert_equivalent(ours(*args), jax.jit(with_vjp(f))(*args))
+        loops = [e for e in equations(ours.trace(*args).jaxpr.jaxpr) if e.primitive.name == "scan"]
+        inside = [e for loop in loops for e in equations(loop.params["jaxpr"].jaxpr)]
+        assert loops and max(x.aval.size for e in inside for x in e.outvars) < 32 * 32

@@ -32,7 +32,8 @@ class Case:
     linear: bool = True  # In each operand.
     has_custom_vjp: bool = True  # Otherwise its gradient is the transpose of its JVP.
     also_backward: tuple = ()  # The other calls of a pullback to every operand.
-    has_float64: bool = True
+    # If so, it has no kernel for float64, and its tangents come from the XLA version.
+    is_smooth: bool = False
     has_cuda: bool = True
 
 
@@ -96,7 +97,7 @@ def _linear_matrix(size, count):
 
 def _layer(ours, plain, args, kernel):
     """Its gradient reads what the forward pass keeps."""
-    flags = dict.fromkeys(("linear", "has_custom_vjp", "has_float64", "has_cuda"), False)
+    flags = dict.fromkeys(("linear", "has_custom_vjp", "has_cuda"), False) | {"is_smooth": True}
     return Case(ours, plain, args, kernel, f"{kernel}_grad", also_backward=(kernel,), **flags)
 
 

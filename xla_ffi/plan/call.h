@@ -68,6 +68,7 @@ Planner plan_exp_sums;   // x, perhaps labels -> sums, perhaps those with and of
 Planner plan_exp_sums_grad;   // One or two cotangents, maxima, x, with two the labels -> dx.
 Planner plan_attention;       // q, k, v, perhaps a bias, perhaps keep, masks -> out, statistics.
 Planner plan_attention_grad;  // dout, out, statistics, the same -> dq, dk, dv, perhaps dscores.
+Planner plan_product;         // a, b, perhaps a bias, perhaps a residual -> y.
 Planner plan_limit;           // anything -> anything.
 
 // Exported programs embed a target's name, operands and attributes. Never change an entry: add one
@@ -100,6 +101,8 @@ inline constexpr std::string_view kNormAttributes[] = {"axes", "centres", "activ
                                   kNormReals[] = {"epsilon"};
 inline constexpr std::string_view kAttentionAttributes[] = {"axis", "window", "bias", "keep"},
                                   kAttentionReals[] = {"scale", "fill", "boost"};
+inline constexpr std::string_view kProductAttributes[] = {"a_is_transposed", "b_is_transposed",
+                                                          "bias", "residual", "rectifies"};
 
 inline constexpr std::array kKernels = {
     Kernel{"expand_v1", plan_expand, {}},
@@ -129,6 +132,7 @@ inline constexpr std::array kKernels = {
     Kernel{"exp_sums_grad_v1", plan_exp_sums_grad, {}},
     Kernel{"attention_v1", plan_attention, kAttentionAttributes, kAttentionReals},
     Kernel{"attention_grad_v1", plan_attention_grad, kAttentionAttributes, kAttentionReals},
+    Kernel{"product_v1", plan_product, kProductAttributes},
     Kernel{"limit_v1", plan_limit, {}},
 };
 

@@ -358,6 +358,15 @@ struct AttentionGradPlan : Attention {  // The results are float32, with the str
   Strided dscores;  // The gradient of a bias that has every axis, if it is wanted.
 };
 
+// y = a . b + bias + residual, for each of a batch. a is (rows, terms) and b is (terms, columns),
+// unless they are stored transposed. The bias is one row.
+struct ProductPlan {
+  int64_t batch, rows, columns, terms;
+  bool a_is_transposed, b_is_transposed;
+  bool rectifies;  // Whether negative results then become zero.
+  Typed a, b, bias, residual, y;
+};
+
 // Reads every byte of the sources and writes every byte of the results, with unspecified values.
 // This is the memory limit that the other kernels are measured against.
 struct LimitPlan {
@@ -374,6 +383,6 @@ using Plan =
                  RaggedExpandPlan, SegmentSumPlan, MirrorPlan, FoldPlan, PoolPlan, PoolGradPlan,
                  MaxPoolPlan, MaxPoolGradPlan, ConvPlan, ConvFilterGradPlan, LimitPlan, EdgeSumPlan,
                  EdgeTakePlan, EdgeDotsPlan, ResizePlan, NormPlan, NormGradPlan, ExpSumsPlan,
-                 ExpSumsGradPlan, AttentionPlan, AttentionGradPlan>;
+                 ExpSumsGradPlan, AttentionPlan, AttentionGradPlan, ProductPlan>;
 
 }  // namespace jaxgrad

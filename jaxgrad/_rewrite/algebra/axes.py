@@ -1,5 +1,6 @@
-"""Names the axes of one array, and tracks where they lie in the arrays that are computed from it."""
+"""Names the axes of one array, and tracks where they lie in the arrays computed from it."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -36,7 +37,7 @@ def with_axes_of(shape: Shape, f: Callable[[Layout], T]) -> T | None:
     while True:
         ends = sorted(cuts)
         try:
-            return f({Axis(a, b // a): a for a, b in zip(ends, ends[1:], strict=False)})
+            return f({Axis(a, b // a): a for a, b in itertools.pairwise(ends)})
         except _SplitError as split:
             cuts.add(split.args[0])
         except UnfitError:
@@ -71,7 +72,7 @@ def apart(layout: Layout, shape: Shape) -> list[Layout]:
 
 
 def together(parts: Sequence[Layout], shape: Shape) -> Layout:
-    layout, stride, count = {}, 1, 0
+    layout, stride, count = Layout(), 1, 0
     for part, size in zip(reversed(parts), reversed(shape), strict=True):
         layout |= {axis: own * stride for axis, own in part.items()}
         stride, count = stride * size, count + len(part)

@@ -1,8 +1,8 @@
 """Gives some nodes a polynomial, and works out those of the nodes that follow from them.
 
 An equation that it cannot express ends the region there. So does a `stop_gradient`, since equal
-values would then have other derivatives. Casts between float32 and the half types count for nothing,
-as in XLA, which may keep the wider type too.
+values would then have other derivatives. Casts between float32 and the half types count for
+nothing, as in XLA, which may keep the wider type too.
 """
 
 import functools
@@ -163,9 +163,6 @@ class Region:
         if node.name in ("mul", "div") and ZERO in known and (node.name == "mul" or given[0]):
             return Value(ZERO, layout) if node.name == "mul" or not given[1] else None
 
-        if not layout and not known:
-            return None
-
         terms: list[Polynomial | None] = []
         for view, x in zip(node.operands, given, strict=True):
             source = view.node.source
@@ -183,7 +180,7 @@ class Region:
             else:
                 return None
         found = self._combined(node, terms)
-        return found and Value(found, layout)
+        return Value(found, layout) if found else None
 
     def _combined(self, node: Node, given: list[Polynomial | None]) -> Polynomial | None:
         """An operand is None if it is a constant that is not finite."""
@@ -253,6 +250,18 @@ def behind_casts(view: View) -> View:
             break
         view, node = View(inner, view.shape), inner.source
     return view
+
+
+def factor_of(dot: Node, i: int, shared: list[Layout], free: list[Layout]) -> Input:
+    """One operand of a product, from the layouts of its summed and batch axes, and of the rest."""
+    view = dot.operands[i]
+    paired = [a for numbers in dot.params["dimension_numbers"] for a in numbers[i]]
+    others = [a for a in range(len(view.shape)) if a not in paired]
+    parts = dict(zip((*paired, *others), (*shared, *free), strict=True))
+    layout = axes.together([parts[a] for a in sorted(parts)], view.shape)
+    if axes.size_of(layout) != view.node.size:
+        raise UnfitError
+    return Input(view, layout)
 
 
 def source_of(given: Input, spreads: bool = True) -> Input:

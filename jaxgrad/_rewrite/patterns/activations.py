@@ -1,10 +1,11 @@
-"""Recognises the activations that a kernel can apply itself."""
+"""Recognises the activations and residuals that a kernel can apply itself."""
 
 import functools
 from typing import Any, NamedTuple
 
 import jax
 
+from jaxgrad._dispatch.survey.flow import UNFUSED
 from jaxgrad._rewrite.candidate import traced_in
 from jaxgrad._rewrite.canonical import Graph, Node, View
 from jaxgrad.ops.epilogue import Activation
@@ -33,6 +34,11 @@ def beside_zero(node: Node) -> View | None:
         if repr(zero.node.constant) == "0.0":
             return x
     return None
+
+
+def is_built_anyway(x: Node) -> bool:
+    """Whether a residual would be in memory even if no kernel read it."""
+    return x.constant is None and (not x.name or x.name in UNFUSED or len(set(x.readers)) > 1)
 
 
 def rectified(x: Node) -> Rectified | None:

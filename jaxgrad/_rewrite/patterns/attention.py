@@ -24,9 +24,9 @@ from jaxgrad._rewrite.algebra.region import (
     NARROW,
     Input,
     Region,
-    behind_casts,
     escapes,
     exactly,
+    factor_of,
     last_of,
     source_of,
 )
@@ -146,18 +146,6 @@ def attention(found: Candidates, node: Node) -> list[Candidate] | Miss | None:
     )
 
 
-def _factor_of(dot: Node, i: int, shared: list[Layout], free: list[Layout]) -> Input:
-    """One operand of a product, from the layouts of its summed and batch axes, and of the rest."""
-    view = dot.operands[i]
-    paired = [a for numbers in dot.params["dimension_numbers"] for a in numbers[i]]
-    others = [a for a in range(len(view.shape)) if a not in paired]
-    parts = dict(zip((*paired, *others), (*shared, *free), strict=True))
-    layout = axes.together([parts[a] for a in sorted(parts)], view.shape)
-    if axes.size_of(layout) != view.node.size:
-        raise UnfitError
-    return Input(view, layout)
-
-
 def _features(place: int, sizes: list[int]) -> list[Layout]:
     """Layouts for axes of these sizes, of which just one must be long."""
     if sum(n > 1 for n in sizes) != 1:
@@ -223,7 +211,7 @@ class _Attention:
         parts, split = axes.apart(self.layout, dot.shape), len(first) - len(summed)
         shared = [*_features(-1, [first[a] for a in summed]), *parts[: len(batch)]]
         frees = parts[len(batch) : split], parts[split:]
-        self.pair = [source_of(_factor_of(dot, i, shared, free)) for i, free in enumerate(frees)]
+        self.pair = [source_of(factor_of(dot, i, shared, free)) for i, free in enumerate(frees)]
 
     def _read_scores(self) -> bool:
         """Whether they are what our op computes. It leaves their layout at softmax."""
@@ -302,7 +290,7 @@ class _Attention:
         paired = [a for side in numbers for a in side[i]]
         free = [n for a, n in enumerate(dot.operands[i].shape) if a not in paired]
         shared = [parts[a] for side in numbers for a in side[1 - i]]
-        return source_of(_factor_of(dot, i, shared, _features(-2, free)), spreads)
+        return source_of(factor_of(dot, i, shared, _features(-2, free)), spreads)
 
     def _read_result(self) -> bool:
         region, exp = self.region, self.softmax.exp
@@ -373,7 +361,7 @@ class _Attention:
 
     def _candidates(self, found: Candidates, gradients: dict[Node, int]) -> list[Candidate]:
         region, masks = self.region, [part for mask in self.masks for part in factors(mask)]
-        # Of the axes that only q has, the queries' own is the one that a mask tells, or the longest.
+        # Of the axes that only q has, the queries' is the one that a mask tells, or the longest.
         free = [a for a in self.q.order if a not in self.k.layout and a not in self.v.layout]
         constant = {a for mask in masks if mask.given.view.node.is_fixed for a in mask.given.layout}
         queries = max(free, key=lambda a: (a in constant, a.size), default=_ONE_QUERY)
@@ -420,7 +408,7 @@ class _Attention:
             views = tuple(x.named for _, x, _ in given)
             return Candidate(f, layer, views, tuple(twin for twin, _ in every), nodes)
 
-        found.claimed.add(self.softmax.exp)
+        found.claimed |= nodes
         forward = candidate(_forward, dict.fromkeys(self.out), given)
         if not gradients:
             return [forward]

@@ -221,10 +221,11 @@ class _Logits:
             ids, weights = (x.reshaped(self.rows) for x in node.operands[1:])
             return _Labels(ids, [weights], node.params["mode"])
         for i in range(2 * (node.name == "mul")):
-            if (weights := self._row(node, i)) and node.reads(1 - i) == self.shape:
-                ids = self._one_hot(labels := node.operands[1 - i])
-                dense = behind_casts(labels).reshaped(self.shape)
-                return _Labels(ids or dense, [weights], _Mode.FILL_OR_DROP if ids else None)
+            if (row := self._row(node, i)) and node.reads(1 - i) == self.shape:
+                labels = node.operands[1 - i]
+                if classes := self._one_hot(labels):
+                    return _Labels(classes, [row], _Mode.FILL_OR_DROP)
+                return _Labels(behind_casts(labels).reshaped(self.shape), [row])
         return _Labels(view.reshaped(self.shape), [])
 
     def candidates(self) -> Iterator[Candidate]:
@@ -273,7 +274,7 @@ class _Logits:
     def _gradients(
         self, node: Node, steps: tuple[str, ...], rows: list[View], dense: list[View]
     ) -> Iterator[Candidate]:
-        """The exponentials times a number for each row, as in softmax and in any of the gradients."""
+        """The exponentials times a number for each row, as in softmax and in the gradients."""
         inputs = self.x, View(self.softmax.maximum, self.rows), *rows
         scaled = [(r, row) for r, i in self._beside(node, "div", "mul") if (row := self._row(r, i))]
         for reader, row in scaled if len(steps) < 2 else ():

@@ -7,11 +7,10 @@ from typing import Any
 import jax
 
 from jaxgrad._base.config import Policy
-from jaxgrad._dispatch.survey.flow import UNFUSED
 from jaxgrad._rewrite.candidate import Applied, Candidate
 from jaxgrad._rewrite.canonical import Node, View, long_axes, without_units
 from jaxgrad._rewrite.find import Candidates, fusion_at
-from jaxgrad._rewrite.patterns.activations import beside_zero, rectified
+from jaxgrad._rewrite.patterns.activations import beside_zero, is_built_anyway, rectified
 from jaxgrad.ops.conv.primitives import conv_filter_and_bias_grad_p, conv_filter_grad_p, conv_p
 from jaxgrad.ops.conv.spec import Convolution
 from jaxgrad.ops.primitive import bind
@@ -35,10 +34,6 @@ def _grown(op: Applied, node: Node, *operands: View, **epilogue: Any) -> Applied
     return Applied(conv_p, spec, op.operands + operands, (View(node, op.results[0].shape),))
 
 
-def _is_built_anyway(x: Node) -> bool:
-    return x.constant is None and (not x.name or x.name in UNFUSED or len(set(x.readers)) > 1)
-
-
 @fusion_at("add", "add_any")
 def bias_or_residual(found: Candidates, node: Node) -> Candidate | None:
     for i in range(2 * (len(node.operands) == 2)):
@@ -50,11 +45,7 @@ def bias_or_residual(found: Candidates, node: Node) -> Candidate | None:
         bias = op.spec.bias_shape(shape)
         if not had and node.reads(1 - i) == tuple(bias[axis] for axis in long_axes(shape)):
             return Candidate.of(_grown(op, node, other.reshaped(bias), bias=True), nodes, [node])
-        if (
-            not had.residual
-            and other.node.size == node.size
-            and _is_built_anyway(other.node.source)
-        ):
+        if not had.residual and other.node.size == node.size and is_built_anyway(other.node.source):
             grown = _grown(op, node, other.reshaped(shape), residual=True)
             return Candidate.of(grown, nodes, [node])
     return None

@@ -47,7 +47,7 @@ class _Result(NamedTuple):
 
 @dataclass(frozen=True)
 class _Layer:
-    """Its inputs are x, any weights, any residual, and for the gradients, dy and dx's other terms."""
+    """Its inputs are x, any weights, any residual, and for gradients, dy and dx's addends."""
 
     forward: Normalization
     order: Order

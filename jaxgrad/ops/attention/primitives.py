@@ -153,7 +153,7 @@ def _pullback(
     )
     shapes = (*heads, k.shape[-1]), (*heads, v.shape[-1])
     k, v = (
-        sharding.broadcast(x, shape, sharding.following(shape, entries))
+        sharding.broadcast(x, shape, tuple(sharding.following(shape, entries)))
         for x, shape in zip((k, v), shapes, strict=True)
     )
     own = replace(spec, for_bias=spec.bias and 3 in wrt)

@@ -8,7 +8,7 @@ from typing import Any, Self
 from jax import lax
 
 from jaxgrad._core.op import Spec
-from jaxgrad.ops.epilogue import Epilogue
+from jaxgrad.ops.epilogue import NO_EPILOGUE, Epilogue
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Convolution(Spec):
     # For each batch axis, whether the filter's gradient keeps it, and does not sum over it.
     kept: tuple[bool, ...] = (False,)
     swapped: bool = False  # Whether its inputs and outputs are stored in each other's place.
-    epilogue: Epilogue = Epilogue()
+    epilogue: Epilogue = NO_EPILOGUE
 
     @property
     def batch_rank(self) -> int:

@@ -23,9 +23,9 @@ class ExpSums(Spec):
     """x to the sums of exp(x - shift), and the maxima. The shift is `shift_for` those.
 
     With labels, the sums of labels * (x - shift) and of the labels come in between. Labels are like
-    x, or else one int32 for each row, which stands for a one in that place if there is such a place.
+    x, or else one int32 for each row, which stands for a one in that place if the row has it.
 
-    The gradient takes the cotangents of the first sums and of any second, the maxima, and the inputs.
+    The gradient takes the cotangents of the first one or two sums, the maxima, and the inputs.
     """
 
     rank: int

@@ -182,10 +182,10 @@ def _by_groups(
         parts = groups, x.shape[axis] // groups
         return array.reshape(*array.shape[:axis], *parts, *array.shape[axis + 1 :])
 
-    weights = [w if w is None else split(w) for w in _weights(name, x, [axis], scale, bias)]
+    scale, bias = (w if w is None else split(w) for w in _weights(name, x, [axis], scale, bias))
     axes = tuple(a for a in range(1, x.ndim + 1) if a != axis)
     spec = Normalization(axes, epsilon, True, x.dtype)
-    return normalize(spec, policy, split(x), *weights)[0].reshape(x.shape)
+    return normalize(spec, policy, split(x), scale, bias)[0].reshape(x.shape)
 
 
 @arguments.staged(arrays=3)

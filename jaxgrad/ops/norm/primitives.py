@@ -20,7 +20,7 @@ from jaxgrad._core import rules, sharding
 from jaxgrad._core.op import Op, Spec
 from jaxgrad._core.rules import Rule, Runs
 from jaxgrad._native.call import Buffer, KernelCall, accumulator, attributes
-from jaxgrad.ops.epilogue import Epilogue
+from jaxgrad.ops.epilogue import NO_EPILOGUE, Epilogue
 from jaxgrad.ops.primitive import bind, define
 from jaxgrad.ops.smooth import make_smooth, summed_to
 
@@ -41,7 +41,7 @@ class Normalization(Spec):
     epsilon: float
     centres: bool  # If not, the mean is zero and the variance is the mean square.
     dtype: np.dtype  # Of y, or of dx.
-    epilogue: Epilogue = Epilogue()
+    epilogue: Epilogue = NO_EPILOGUE
 
     def with_axis(self, axis: int) -> Self:
         return replace(self, axes=tuple(a + (a >= axis) for a in self.axes))
@@ -94,7 +94,7 @@ def _weights_shape(spec: Normalization, x: Any, scale: Any, bias: Any) -> tuple[
 
 def _alike(spec: Normalization, x: jax.Array, *weights: jax.Array) -> list[jax.Array]:
     shape = _weights_shape(spec, x, *weights)
-    entries = sharding.following(shape, sharding.partitions(jax.typeof(x)))
+    entries = tuple(sharding.following(shape, sharding.partitions(jax.typeof(x))))
     return [sharding.broadcast(w, shape, entries) for w in weights]
 
 
@@ -178,7 +178,7 @@ class _Norm(Primitive):
 def _pullback(
     spec: Normalization, policy: Policy, wrt: Any, cotangents: Any, results: Any, inputs: Any
 ) -> dict[int, jax.Array]:
-    (dy, dmean, dvariance), (y, mean, variance), x = cotangents, results, inputs[0]
+    (dy, dmean, dvariance), (_, mean, variance), x = cotangents, results, inputs[0]
     count, terms = math.prod(x.shape[a] for a in spec.axes), []
     if dmean is not None and spec.centres:
         terms.append(dmean / count + ad.zeros_like_aval(jax.typeof(x)).astype(mean.dtype))
@@ -186,7 +186,7 @@ def _pullback(
         terms.append((x.astype(mean.dtype) - mean) * (2 * dvariance / count))
     addend = [sum(terms[1:], terms[0])] if terms else []
     if dy is None:
-        return {0: term.astype(x.dtype) for term in addend}
+        return {0: addend[0].astype(x.dtype)} if addend else {}
     own = replace(spec, dtype=x.dtype, epilogue=Epilogue(residual=bool(addend)))
     return dict(enumerate(gradients(own, policy, (dy, mean, variance), *inputs, *addend)))
 

@@ -19,20 +19,6 @@ Extent extent_of(const Attention& plan, const Strided& array, const Tokens& toke
   return {offset, tokens.count(), width, array.token};
 }
 
-void turn(const Lines& from, int64_t rows, int64_t width, const Lines& to) {
-  for (int64_t row = 0; row < rows; row += kLanes<float>) {
-    for (int64_t column = 0; column < width; column += kLanes<float>) {
-      Floats square[kLanes<float>];
-      unrolled<kLanes<float>>([&](auto i) JAXGRAD_INLINE {
-        square[i] = load(from[std::min<int64_t>(row + i, rows - 1)] + column);
-      });
-      transpose<float>(square);
-      unrolled<kLanes<float>>([&](auto i)
-                                  JAXGRAD_INLINE { store(to[column + i] + row, square[i]); });
-    }
-  }
-}
-
 void Factor::load(const Typed& array, const Extent& at, float factor) {
   count = at.rows;
   widen(array, at, lines, factor);
@@ -87,12 +73,9 @@ void add_for_keys(const float* tile, int64_t keys, int64_t queries, const Lines&
                              &ahead});
 }
 
-void prefetch(Prefetcher& ahead, const Attention& plan, const Typed& array, const Strided& like, const Tokens& tokens, int64_t width) {
-  if (tokens.count() <= 0) return;
-  const Extent at = extent_of(plan, like, tokens, width);
-  const int64_t item = item_bytes(array);
-  ahead.add(static_cast<const std::byte*>(array.data) + at.offset * item, at.width * item,
-            at.pitch * item, at.rows);
+void prefetch(Prefetcher& ahead, const Attention& plan, const Typed& array, const Strided& like,
+              const Tokens& tokens, int64_t width) {
+  if (tokens.count() > 0) ahead.add(array, extent_of(plan, like, tokens, width));
 }
 
 float Magnitudes::operator()(int64_t head, Of of, float* buffer) const {

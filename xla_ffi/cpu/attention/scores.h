@@ -18,8 +18,6 @@ using Strided = Attention::Strided;
 
 // A tile fits in L1, and the product loop takes its keys six at a time.
 inline constexpr int64_t kQueries = 64, kKeys = 96;
-// A multiply-add takes about as long as moving one byte in this many.
-inline constexpr int64_t kProductsPerByte = 4;
 
 // Some tokens of one sharer of one head.
 struct Tokens {
@@ -50,9 +48,6 @@ inline Tokens within_window(const Attention& plan, const Tokens& queries, const 
   return {keys.index, begin, std::clamp(queries.end + plan.after, begin, keys.end)};
 }
 
-// Swaps lines and columns, in whole vectors.
-void turn(const Lines& from, int64_t rows, int64_t width, const Lines& to);
-
 // A panel of queries, or of cotangents, as its products with keys or values need it.
 struct Factor {
   Factor(Arena& arena, int64_t depth)
@@ -76,7 +71,8 @@ void add_for_keys(const float* tile, int64_t keys, int64_t queries, const Lines&
                   const Lines& sums, Prefetcher& ahead);
 
 // `array` has the strides of `like`.
-void prefetch(Prefetcher& ahead, const Attention& plan, const Typed& array, const Strided& like, const Tokens& tokens, int64_t width);
+void prefetch(Prefetcher& ahead, const Attention& plan, const Typed& array, const Strided& like,
+              const Tokens& tokens, int64_t width);
 
 // The largest magnitudes in each head's arrays, found when they are first needed.
 class Magnitudes {

@@ -1,14 +1,9 @@
 #include "xla_ffi/cpu/loops/lines.h"
 
+#include "xla_ffi/cpu/simd/transpose.h"
+
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
-
-template <typename F>
-void visit_typed(const Typed& array, const F& f) {
-  if (array.dtype == DType::kF16) return f(static_cast<Float16*>(array.data));
-  if (array.dtype == DType::kBF16) return f(static_cast<BFloat16*>(array.data));
-  f(static_cast<float*>(array.data));
-}
 
 using Booleans = Raw<kLanes<float>>;
 
@@ -23,16 +18,9 @@ Floats from_booleans(Booleans bytes) {
   return words != 0 ? splat(1) : Floats{};
 }
 
-template <typename T>
-Floats read(const T* from, AllLanes) {
-  return load(from);
-}
-template <typename T>
-Floats read(const T* from, int64_t lanes) {
-  return load(from, lanes);
-}
-Floats read(const uint8_t* from, AllLanes) { return from_booleans(load_raw<kLanes<float>>(from)); }
-Floats read(const uint8_t* from, int64_t lanes) {
+using JAXGRAD_ISA::get;
+Floats get(const uint8_t* from, AllLanes) { return from_booleans(load_raw<kLanes<float>>(from)); }
+Floats get(const uint8_t* from, int64_t lanes) {
   return from_booleans(load_bytes<kLanes<float>>(from, lanes));
 }
 
@@ -44,12 +32,26 @@ void widen(const Typed& from, const Extent& extent, const Lines& to, float facto
       const auto* source = data + extent.offset + row * extent.pitch;
       float* line = to[row];
       for_vectors(0, extent.width, [&](int64_t i, auto lanes) JAXGRAD_INLINE {
-        store(line + i, read(source + i, lanes) * factor);
+        store(line + i, get(source + i, lanes) * factor);
       });
     }
   };
   if (from.dtype == DType::kOther) return copy(static_cast<const uint8_t*>(from.data));
   visit_typed(from, copy);
+}
+
+void turn(const Lines& from, int64_t rows, int64_t width, const Lines& to) {
+  for (int64_t row = 0; row < rows; row += kLanes<float>) {
+    for (int64_t column = 0; column < width; column += kLanes<float>) {
+      Floats square[kLanes<float>];
+      unrolled<kLanes<float>>([&](auto i) JAXGRAD_INLINE {
+        square[i] = load(from[std::min<int64_t>(row + i, rows - 1)] + column);
+      });
+      transpose<float>(square);
+      unrolled<kLanes<float>>([&](auto i)
+                                  JAXGRAD_INLINE { store(to[column + i] + row, square[i]); });
+    }
+  }
 }
 
 void narrow(const Lines& from, const Typed& to, const Extent& extent) {

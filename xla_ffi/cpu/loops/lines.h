@@ -28,10 +28,20 @@ inline int64_t item_bytes(const Typed& array) {
 
 inline Typed as_typed(float* data) { return {DType::kF32, data, true}; }
 
+// Calls `f` with the array's data as a pointer to its own type.
+template <typename F>
+void visit_typed(const Typed& array, const F& f) {
+  if (array.dtype == DType::kF16) return f(static_cast<Float16*>(array.data));
+  if (array.dtype == DType::kBF16) return f(static_cast<BFloat16*>(array.data));
+  f(static_cast<float*>(array.data));
+}
+
 // Copies times a factor, and fills each line's last vector with zeros. Booleans become 0 and 1.
 void widen(const Typed& from, const Extent& extent, const Lines& to, float factor = 1);
 // The way back. `from` has whole vectors.
 void narrow(const Lines& from, const Typed& to, const Extent& extent);
+// Swaps lines and columns, in whole vectors.
+void turn(const Lines& from, int64_t rows, int64_t width, const Lines& to);
 
 // Where a loop writes a block of the array. `write_back` must follow.
 inline Lines lines_for(const Typed& array, const Extent& extent, float* buffer) {
@@ -72,8 +82,14 @@ class Arena {
 // In place of a count of lanes, for all of them.
 struct AllLanes {};
 
-JAXGRAD_INLINE inline Floats get(const float* from, AllLanes) { return load(from); }
-JAXGRAD_INLINE inline Floats get(const float* from, int64_t lanes) { return load(from, lanes); }
+template <typename T>
+JAXGRAD_INLINE inline Floats get(const T* from, AllLanes) {
+  return load(from);
+}
+template <typename T>
+JAXGRAD_INLINE inline Floats get(const T* from, int64_t lanes) {
+  return load(from, lanes);
+}
 
 template <bool kBypass = false>
 JAXGRAD_INLINE inline void put(float* to, Floats v, AllLanes) {

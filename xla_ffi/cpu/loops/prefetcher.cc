@@ -31,6 +31,12 @@ void Prefetcher::add(const Maps& maps, const Channels& channels, const Region& r
   }
 }
 
+void Prefetcher::add(const Typed& array, const Extent& block) {
+  const int64_t item = item_bytes(array);
+  add(static_cast<const std::byte*>(array.data) + block.offset * item, block.width * item,
+      block.pitch * item, block.rows);
+}
+
 void Prefetcher::add(const void* first, int64_t bytes, int64_t stride, int64_t count) {
   if (size_ == kMostRuns) return;
   if (stride < bytes + kCacheLineBytes) bytes += (std::exchange(count, 1) - 1) * stride;

@@ -2,6 +2,7 @@
 // next, a few cache lines at a time.
 #pragma once
 
+#include "xla_ffi/cpu/loops/lines.h"
 #include "xla_ffi/cpu/loops/stage.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
@@ -14,7 +15,7 @@ class Prefetcher {
   // What does not fit in its list is left out.
   void add(const Maps& maps, const Channels& channels, const Region& region);
 
-  void add(const void* first, int64_t bytes, int64_t stride, int64_t count);
+  void add(const Typed& array, const Extent& block);
 
   // So many multiply-adds are about to be done.
   void advance(int64_t work) {
@@ -29,6 +30,7 @@ class Prefetcher {
   };
   static constexpr int kMostRuns = 256;
 
+  void add(const void* first, int64_t bytes, int64_t stride, int64_t count);
   void issue();
 
   Runs list_[kMostRuns];

@@ -193,8 +193,8 @@ void add_products(const MatrixProduct& m) {
   for (int64_t at = 0, panels = ceil_div(m.width, kPanelWidth); panels > 0; --panels) {
     const int64_t width = ceil_div(m.width - at, panels), column = at * kLanes<float>;
     visit_width(static_cast<int>(width), [&](auto vectors) {
-      add_block<float, vectors, Operand::kNumber>(m.x, m.factors + column, m.sums + column, rows,
-                                                  end, block);
+      block_function<float, vectors>(m.operand)(m.x, m.factors + column, m.sums + column, rows, end,
+                                                block);
     });
     at += width;
   }

@@ -1,4 +1,4 @@
-// The one inner loop of convolution and attention:
+// The one inner loop of convolution, attention and matrix products:
 //
 //   sums[row] += x[row + term] * factors[term], over all terms.
 //
@@ -83,9 +83,13 @@ struct MatrixProduct {
   int64_t width;
   bool starts;
   Prefetcher* ahead;
+  Operand operand = Operand::kNumber;
 };
 
 void add_products(const MatrixProduct& product);
+
+// So many multiply-adds take about as long as moving a byte.
+inline constexpr int64_t kProductsPerByte = 4;
 
 #if defined(__AVX512BW__) || defined(__aarch64__)
 inline constexpr int kRegistersForSums = 27;

@@ -30,6 +30,7 @@ void run(const ExpSumsPlan&, const Threads&);
 void run(const ExpSumsGradPlan&, const Threads&);
 void run(const AttentionPlan&, const Threads&);
 void run(const AttentionGradPlan&, const Threads&);
+void run(const ProductPlan&, const Threads&);
 void run(const LimitPlan&, const Threads&);
 
 const char* strategy(const CopyPlan&);
@@ -52,6 +53,7 @@ const char* strategy(const ResizePlan&);
 const char* strategy(const Normalization&);
 const char* strategy(const Exponentials&);
 const char* strategy(const Attention&);
+const char* strategy(const ProductPlan&);
 const char* strategy(const LimitPlan&);
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA
