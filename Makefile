@@ -3,10 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := pyproject.toml CMakeLists.txt licences.cmake $(shell find xla_ffi cuda -type f ! -name '*.pyc' 2>/dev/null)
-# This build stays on this machine, so one architecture will do.
+# This build stays on this machine, so it has only the kernels that run here.
+export JAXGRAD_CPU_BUILDS ?= native
 export JAXGRAD_CUDA_ARCHITECTURES ?= native
+SETTINGS := $(JAXGRAD_CPU_BUILDS) $(JAXGRAD_CUDA) $(JAXGRAD_CUDA_ARCHITECTURES)
 
-.PHONY: demo test stress bench wheel machine-code gpu-check lint clean
+.PHONY: demo test stress bench wheel machine-code gpu-check lint clean always
 
 demo: $(VENV)/built
 	$(BIN)/python -m examples.demo
@@ -24,6 +26,7 @@ bench: $(VENV)/built
 # A manylinux wheel in dist/, for PYTHON, which is then installed where no compiler can be found.
 wheel: ARCHITECTURES ?= all
 wheel: WHEEL_BUILD ?= build/wheel-{wheel_tag}
+wheel: export JAXGRAD_CPU_BUILDS = all
 wheel: export JAXGRAD_CUDA ?= ON
 wheel: export JAXGRAD_CUDA_ARCHITECTURES = $(ARCHITECTURES)
 wheel:
@@ -70,9 +73,13 @@ $(VENV)/tools:
 		cloudpickle cmake flatbuffers hypothesis nanobind ninja pybind11 scikit-build-core 'pytest>=9' pytest-xdist tqdm
 	@touch $@
 
+# Rewritten only when the settings change.
+$(VENV)/settings: always | $(VENV)/tools
+	@echo '$(SETTINGS)' | cmp -s - $@ || echo '$(SETTINGS)' >$@
+
 # Built in place, so that a change recompiles only what it touches. Python is read from the checkout.
-$(VENV)/built: $(VENV)/tools $(NATIVE)
-	@echo "Compiling the kernels. The first time takes a few minutes."
+$(VENV)/built: $(VENV)/tools $(VENV)/settings $(NATIVE)
+	@echo "Compiling the kernels. The first time takes a minute or two."
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install -q --disable-pip-version-check \
 		--no-build-isolation --no-deps --config-settings=build-dir=build/make .
 	@touch $@

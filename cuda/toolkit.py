@@ -127,6 +127,8 @@ def for_cmake() -> list[str]:
     """The mode, and then either nvcc and its architectures, or why there is none."""
     if mode() == "OFF":
         return ["OFF", "JAXGRAD_CUDA is OFF."]
+    if mode() == "AUTO" and _architecture_setting() == "native" and driver_major() is None:
+        return ["AUTO", "this machine has no NVIDIA driver. Set JAXGRAD_CUDA=ON to build them."]
     if nvcc := find_nvcc():
         return [mode(), nvcc, *map(str, architectures(nvcc))]
     wanted = (

@@ -77,8 +77,14 @@ def test_a_driver_with_no_fitting_nvcc_is_told_why(machine):
     ],
 )
 def test_the_architectures(machine, nvcc, gpus, named, want):
-    toolkit = machine(None, [nvcc], gpus, JAXGRAD_CUDA_ARCHITECTURES=named)
+    toolkit = machine(None, [nvcc], gpus, JAXGRAD_CUDA="ON", JAXGRAD_CUDA_ARCHITECTURES=named)
     assert toolkit.for_cmake()[2:] == want.split()
+
+
+def test_a_build_for_this_machine_alone_has_cuda_only_if_it_has_a_driver(machine):
+    native = {"JAXGRAD_CUDA_ARCHITECTURES": "native"}
+    assert "no NVIDIA driver" in machine(None, [13], **native).for_cmake()[1]
+    assert machine(13, [13], "9.0", **native).for_cmake()[2:] == ["90"]
 
 
 @pytest.mark.parametrize(("driver", "extra"), [(None, ""), (12, "[cuda12]"), (14, "[cuda13]")])

@@ -5,8 +5,6 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
-# Thread checks need only one build of the kernels, for whatever processor the flags name.
-option(JAXGRAD_ONE_BUILD "Build the kernels once" OFF)
 add_subdirectory(../../xla_ffi xla_ffi)
 add_executable(fuzz fuzz.cc)
 target_link_libraries(fuzz PRIVATE jaxgrad_cpu)

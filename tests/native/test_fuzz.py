@@ -1,7 +1,6 @@
 """Builds fuzz.cc for each sanitizer and for aarch64, and runs it."""
 
 import os
-import platform
 import re
 import shutil
 import subprocess
@@ -16,14 +15,16 @@ ENVIRONMENT = os.environ | {
 }
 
 
-def build(name, flags, *settings):
+def build(name, flags, instruction_sets="all", settings=()):
     folder = HERE.parents[1] / "build" / f"fuzz-{name}"
     configure = ["cmake", "-S", HERE, "-B", folder, "-G", "Ninja", f"-DCMAKE_CXX_FLAGS=-O1 {flags}"]
     for command in (
         [*configure, *settings],
         ["cmake", "--build", folder, "-j", str(os.cpu_count())],
     ):
-        subprocess.run(command, check=True, env=ENVIRONMENT)
+        subprocess.run(
+            command, check=True, env=ENVIRONMENT | {"JAXGRAD_CPU_BUILDS": instruction_sets}
+        )
     return folder / "fuzz"
 
 
@@ -52,8 +53,7 @@ SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 @pytest.mark.ci
 def test_a_short_run_under_the_sanitizers():
     """On one instruction set, since each takes minutes to build."""
-    flags = SANITIZERS + " -march=native" * (platform.machine() == "x86_64")
-    fuzz([build("short", flags, "-DJAXGRAD_ONE_BUILD=ON")], 1000)
+    fuzz([build("short", SANITIZERS, "native")], 1000)
 
 
 @pytest.mark.stress
@@ -63,9 +63,8 @@ def test_no_kernel_touches_memory_that_is_not_its_own():
 
 @pytest.mark.stress
 def test_threads_never_race():
-    flags = "-fsanitize=thread" + " -march=x86-64-v2" * (platform.machine() == "x86_64")
     # Older sanitizer runtimes cannot start under the address randomisation of newer kernels.
-    fuzz(["setarch", "-R", build("thread", flags, "-DJAXGRAD_ONE_BUILD=ON")], 4000)
+    fuzz(["setarch", "-R", build("thread", "-fsanitize=thread", "baseline")], 4000)
 
 
 @pytest.mark.stress
@@ -74,4 +73,5 @@ def test_the_kernels_are_right_on_aarch64():
     if not (shutil.which(compiler) and shutil.which(emulator)):
         pytest.skip(f"needs {compiler} and {emulator}")
     system = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
-    fuzz([emulator, build("aarch64", "-static", *system, f"-DCMAKE_CXX_COMPILER={compiler}")], 3000)
+    settings = [*system, f"-DCMAKE_CXX_COMPILER={compiler}"]
+    fuzz([emulator, build("aarch64", "-static", settings=settings)], 3000)

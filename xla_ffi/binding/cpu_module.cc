@@ -32,6 +32,11 @@ struct CpuBackend {
 }  // namespace jaxgrad
 
 NB_MODULE(_cpu, module) {
+  if (jaxgrad::cpu::instruction_sets().empty()) {
+    throw std::runtime_error(
+        "jaxgrad's kernels were built for a newer processor than this one. Build them again here, "
+        "or with JAXGRAD_CPU_BUILDS=all.");
+  }
   jaxgrad::define_module<jaxgrad::CpuBackend>(module);
   module.def("instruction_sets", jaxgrad::cpu::instruction_sets);
   module.def("instruction_set", jaxgrad::cpu::instruction_set);

@@ -1,6 +1,7 @@
 // Chooses among the builds of the kernels. This file is compiled for the baseline.
 #include "xla_ffi/cpu/runtime/backend.h"
 
+#include <algorithm>
 #include <atomic>
 #include <span>
 #include <stdexcept>
@@ -22,22 +23,27 @@ namespace {
 
 struct Build {
   const char* name;
+  int level;  // Of x86-64, as in -march=x86-64-v3.
   void (*run)(const Plan&, const Threads&);
   const char* (*strategy)(const Plan&);
   int64_t (*multiply_adds)(int64_t);
 };
 
 constexpr Build kBuilds[] = {
-    {"baseline", baseline::run_plan, baseline::plan_strategy, baseline::multiply_adds},
-#ifdef JAXGRAD_X86_BUILDS
-    {"avx2", avx2::run_plan, avx2::plan_strategy, avx2::multiply_adds},
-    {"avx512", avx512::run_plan, avx512::plan_strategy, avx512::multiply_adds},
+#ifdef JAXGRAD_HAS_BASELINE
+    {"baseline", 2, baseline::run_plan, baseline::plan_strategy, baseline::multiply_adds},
+#endif
+#ifdef JAXGRAD_HAS_AVX2
+    {"avx2", 3, avx2::run_plan, avx2::plan_strategy, avx2::multiply_adds},
+#endif
+#ifdef JAXGRAD_HAS_AVX512
+    {"avx512", 4, avx512::run_plan, avx512::plan_strategy, avx512::multiply_adds},
 #endif
 };
 
 std::span<const Build> usable_builds() {
-  size_t count = 1;
-#ifdef JAXGRAD_X86_BUILDS
+  int level = 2;
+#ifdef __x86_64__
   // These also ask whether the system saves the registers. The rest of x86-64-v3 (F16C, LZCNT,
   // MOVBE) is older than AVX2 on every processor.
   __builtin_cpu_init();
@@ -45,12 +51,12 @@ std::span<const Build> usable_builds() {
                   __builtin_cpu_supports("bmi2");
   const bool v4 = v3 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  count += v3 + v4;
+  level += v3 + v4;
 #endif
-  return {kBuilds, count};
+  return {kBuilds, std::ranges::upper_bound(kBuilds, level, {}, &Build::level)};
 }
 
-std::atomic<const Build*> chosen{&usable_builds().back()};
+std::atomic<const Build*> chosen{usable_builds().empty() ? nullptr : &usable_builds().back()};
 
 }  // namespace
 

@@ -16,7 +16,8 @@ std::string strategy(const Plan& plan);
 // Does nothing but independent multiply-adds in float32, to measure their peak. Gives their number.
 int64_t multiply_adds(int64_t rounds);
 
-// The builds of the kernels that this processor can run, from the plainest to the fastest.
+// The builds of the kernels that this processor can run, from the plainest to the fastest. If
+// there is none, nothing else here may be called.
 std::vector<std::string> instruction_sets();
 // The build in use: at first the fastest.
 std::string instruction_set();
