@@ -1,20 +1,14 @@
 """The multiply-adds that a function needs, and how fast this machine can do any."""
 
 import math
-import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxgrad import _cpu
 from jaxgrad._base.tracing import type_of, without_dead_code
-from jaxgrad._native import devices
-
-# About ten milliseconds.
-_PEAK_ROUNDS = 1_000_000
+from jaxgrad._explain.timing import peak_rate
 
 
 def useful_flops(f: Callable[..., Any], *args: Any) -> float:
@@ -42,10 +36,4 @@ def _of_equation(eqn: JaxprEqn) -> float:
 
 def peak_round(flops: float) -> float:
     """The seconds that so many take in float32, when every core does nothing else."""
-    with ThreadPoolExecutor(cores := devices.cores()) as pool:
-
-        def rate(_: int) -> float:
-            start = time.perf_counter()
-            return _cpu.multiply_adds(_PEAK_ROUNDS) * 2 / (time.perf_counter() - start)
-
-        return flops / sum(pool.map(rate, range(cores)))
+    return flops / 2 / peak_rate()

@@ -45,7 +45,8 @@ def main(argv: Sequence[str] = ()) -> int:
     add = runner.add_argument
     add("-m", action="store_true", help="run a module, as `python -m` does")
     add("--free-memory", action="store_true", help="keep no buffers between steps")
-    add("--explain", action="store_true", help="at the end, report on each jitted function")
+    add("--explain", action="store_true", help="at the end, say whether jaxgrad helped")
+    add("--budget", type=_seconds, help="explain, in so many seconds; default: 60")
     add("--json", type=_file_to_write, metavar="FILE", help="explain, and save the reports too")
     add("script", nargs=argparse.PARSER, help="the script and its arguments")
     add = commands.add_parser("tune", help="measure when each kernel wins here").add_argument
@@ -64,8 +65,9 @@ def main(argv: Sequence[str] = ()) -> int:
     command = list(argv[-len(options.script) :])
     if not options.m and not os.path.exists(command[0]):
         runner.error(f"there is no script {command[0]!r}")
-    explains = options.explain or options.json is not None
-    run(command, options.m, not options.free_memory, explains, options.json)
+    explains = options.explain or options.json or options.budget
+    budget = (options.budget or 60) if explains else None
+    run(command, options.m, not options.free_memory, budget, options.json)
     return 0
 
 

@@ -8,7 +8,7 @@ import inspect
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -56,13 +56,36 @@ def being_lowered() -> Lowering | None:
     return None
 
 
-def arguments_being_lowered() -> tuple[Any, ...] | None:
-    """The arrays of the call that `jit` is lowering a program for. `.lower()` has none."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "_pjit_call_impl_python":
-            return frame.f_locals.get("args")
-    return None
+@contextlib.contextmanager
+def around_calls(
+    watches: Callable[[ClosedJaxpr], bool],
+    around: Callable[[ClosedJaxpr, tuple[Any, ...], Callable[[], Any]], None],
+) -> Iterator[None]:
+    """Has `around` make each call of a jitted program that it `watches`.
+
+    It gets the program, the arguments, and a function that makes the call and gives its results.
+    """
+    from unittest import mock  # Slow to import.
+
+    name = "_pjit_call_impl_python"
+    original = _find("pjit", name, "--explain cannot time the script's functions")
+
+    def call(*args: Any, **params: Any) -> Any:
+        if not watches(params["jaxpr"]):
+            return original(*args, **params)
+        given: list[Any] = []
+
+        def make() -> Any:
+            given.extend(original(*args, **params))
+            return given[0]
+
+        around(params["jaxpr"], args, make)
+        # With the executable, JAX would make the next calls from C++, where we cannot see them.
+        return given[0], None, *given[2:]
+
+    patch = mock.patch(f"jax._src.pjit.{name}", call) if original else contextlib.nullcontext()
+    with patch:
+        yield
 
 
 def platforms_of(ctx: Any) -> tuple[str, ...]:

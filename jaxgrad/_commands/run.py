@@ -19,25 +19,25 @@ from typing import Any
 
 
 def run(
-    command: list[str], is_module: bool, keep_memory: bool, explains: bool, out: Path | None
+    command: list[str], is_module: bool, keep_memory: bool, budget: float | None, out: Path | None
 ) -> None:
-    """`command` is the script or the module, and its arguments."""
+    """`command` is the script or the module, and its arguments. With a `budget`, it explains."""
     with contextlib.ExitStack() as reports:
 
         def start() -> None:
             import jaxgrad
 
             jaxgrad.enable(keep_memory=keep_memory)
-            if explains:
+            if budget:
                 from jaxgrad._explain import script
 
-                reports.enter_context(script.explaining(out))
+                reports.enter_context(script.explaining(out, budget))
 
         hook = _AfterImport(start)
         try:
             _as_python(command, is_module)
         finally:
-            if explains and hook in sys.meta_path:
+            if budget and hook in sys.meta_path:
                 importlib.import_module("jaxgrad")  # Its report says that nothing was jitted.
 
 

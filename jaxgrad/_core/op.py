@@ -85,6 +85,8 @@ class Op:
     in_jax: Callable[..., Any] | None = None
     # Whether that has rules under explicit sharding. If not, XLA is left to shard its inside.
     in_jax_shards: bool = False
+    # If it is bound by arithmetic: from the spec and the operands to its multiply-adds.
+    multiply_adds: Callable[..., float] = lambda spec, *operands: 0
     # From the spec and arrays of ones to operands that take a typical time.
     sample: Callable[..., Sequence[Any]] = lambda spec, *ones: ones
     # A call that needs this op and its gradient, on an array of shape (3, 11, 50, 35).

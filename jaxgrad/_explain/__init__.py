@@ -1,7 +1,7 @@
 """`explain`: what jaxgrad does for a function, and whether that helps."""
 
 import dataclasses
-import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +10,16 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxgrad._base import arguments, config, tracing
 from jaxgrad._explain import rows, steps, timing
-from jaxgrad._explain.report import Report, Row
+from jaxgrad._explain.report import Report
 from jaxgrad._rewrite.program import Rewrite, expected_platform
 
+# The whole step has this much of the budget first, and the single ops have what is left.
+_FOR_THE_STEP = 0.8
 
-def explain(f: Callable[..., Any], /, *args: Any, measure: bool = False, **kwargs: Any) -> Report:
+
+def explain(
+    f: Callable[..., Any], /, *args: Any, measure: bool = False, budget: float = 60, **kwargs: Any
+) -> Report:
     """Reports what `jaxgrad.jit` does for ``f``, what it leaves alone, and why.
 
     For training, explain the whole step or ``jax.grad(f)``, since most gains are in the backward
@@ -25,6 +30,7 @@ def explain(f: Callable[..., Any], /, *args: Any, measure: bool = False, **kwarg
       *args: its arguments. A `jax.ShapeDtypeStruct` may stand in for an array.
       measure: whether to time each op, and to run ``f`` under `jax.jit` and under `jaxgrad.jit`.
         A function with side effects, or with stand-ins for arguments, is never run.
+      budget: the seconds to spend on measuring. ``f`` is always compiled and run once each way.
       **kwargs: its keyword arguments.
 
     Returns:
@@ -40,6 +46,7 @@ def explain(f: Callable[..., Any], /, *args: Any, measure: bool = False, **kwarg
     if not callable(f):
         raise TypeError(f"explain: f must be a function, got {type(f)}")
     measure = arguments.flag(measure, "explain", "measure")
+    clock = timing.Budget(timing.deadline_after(budget, "explain"))
     skeleton, arrays = tracing.split((args, kwargs))
     platform = steps.platform_of(arrays) or expected_platform()
     with config.listing_ops(True):
@@ -53,19 +60,20 @@ def explain(f: Callable[..., Any], /, *args: Any, measure: bool = False, **kwarg
         near_misses = tuple(rows.missed(rewrite))
 
     step, not_run = None, None
-    timed = functools.cache(timing.seconds_and_limit)
+    timed: dict[Any, dict[str, Any]] = {}
     if measure:
         not_run = steps.why_not_run(given.jaxpr, arrays)
-        step = None if not_run else steps.compare(f, skeleton, arrays, platform)
-        distinct = dict.fromkeys(alone for _, alone in listed if alone)
+        if not not_run:
+            deadline = time.monotonic() + _FOR_THE_STEP * (clock.deadline - time.monotonic())
+            step = steps.compare(tracing.on_arrays(f, skeleton), arrays, platform, deadline)
+        costly_first = sorted(listed, key=lambda op: -op.row.bytes_read - op.row.bytes_written)
+        distinct = dict.fromkeys(alone for _, alone in costly_first if alone)
         for alone in timing.progress(list(distinct), "timing each op"):
-            timed(*alone)
+            if clock.allows("op"):
+                with clock.timing("op"):
+                    timed[alone] = timing.time_alone(*alone)
 
-    def finished(row: Row, alone: tuple[Any, ...] | None) -> Row:
-        seconds, limit = timed(*alone) if measure and alone else (None, None)
-        return dataclasses.replace(row, seconds=seconds, limit_seconds=limit)
-
-    found = tuple(finished(*pair) for pair in listed)
+    found = tuple(dataclasses.replace(row, **timed.get(alone, {})) for row, alone in listed)
     return Report(
         found,
         near_misses,

@@ -18,6 +18,24 @@ class Table(NamedTuple):
 Block = Table | str
 
 
+def byte_size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995e-3:
+        return f"{seconds * 1e6:.0f} us"
+    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
+
+
+def counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count} {noun}{plural * (count != 1)}"
+
+
 def as_text(blocks: Sequence[Block]) -> str:
     return "\n\n".join(
         _wrapped(block, "") if isinstance(block, str) else _text_table(block) for block in blocks

@@ -34,8 +34,6 @@ class NearMiss(NamedTuple):
 
 
 def hint_for(route: Route) -> str | None:
-    if route.call is None and route.basis == "rule":
-        return "jaxgrad.tune(f, *args) tries the kernel, and keeps it if it wins"
     return _HINTS.get(route.reason)
 
 
@@ -48,9 +46,8 @@ def _among(found: Candidates, selection: Selection) -> Iterator[NearMiss]:
     """From the last equation back, so that a part of a larger candidate is not listed too."""
     covered = set[Node]().union(*(candidate.nodes for candidate in selection.taken(found)))
     for node in reversed(found.graph.nodes):
-        judged = [
-            c for c in found.at.get(node, ()) if c in selection.verdicts and len(c.results) == 1
-        ]
+        judged = [c for c in found.at.get(node, ()) if c in selection.verdicts]
+        judged = [c for c in judged if len(c.results) == 1] or judged
         if node in covered:
             continue
         if judged:

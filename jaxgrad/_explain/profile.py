@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-_CALLS = 3
+CALLS = 3
 
 # A fusion counts as the first of these that it holds.
 _KINDS = {
@@ -58,7 +58,7 @@ def of_calls(call: Callable[[], Any], count: int, host_level: int = 0) -> Any:
 def shares_by_kind(hlo: str, call: Callable[[], Any]) -> dict[str, float]:
     """The largest first. It is empty if another profile is being taken."""
     try:
-        profile = of_calls(call, _CALLS, host_level=2)
+        profile = of_calls(call, CALLS, host_level=2)
     except RuntimeError:
         return {}
     kinds = kinds_of_instructions(hlo)

@@ -11,7 +11,7 @@ from jaxgrad._explain import layout, summary
 
 Shape = tuple[int, ...]
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,8 @@ class Finding:
 
     op: str
     source: str  # "path:line"
+    layer: str  # Its named scopes, such as a flax module's path or a Keras layer's name.
+    as_written: tuple[Shape, ...]  # The arrays that it reads and writes, as the program has them.
     operands: tuple[Shape, ...]
     results: tuple[Shape, ...]
     dtype: Any
@@ -37,7 +39,9 @@ class Row(Finding):
     strategy: str | None  # None without a kernel.
     rewritten: bool  # False for a direct call.
     seconds: float | None = None
-    limit_seconds: float | None = None  # The time to read and write these bytes, and no more.
+    # The time only to move these bytes ("mem") or only to do its multiply-adds ("fma"), if longer.
+    limit_seconds: float | None = None
+    bound: Literal["mem", "fma"] | None = None
 
     @property
     def gigabytes_per_second(self) -> float | None:
@@ -50,12 +54,15 @@ class Row(Finding):
 
 @dataclass(frozen=True)
 class Difference:
-    """The largest between two elements of the results. It is infinite if only one is finite."""
+    """That of the result in which rounding explains it least."""
 
-    absolute: float
+    absolute: float  # The largest between two elements. It is infinite if only one is finite.
     scale: float  # The largest magnitude in that array under `jax.jit`.
     where: str
-    overall: float  # The norm of all finite differences in floats, over that of those floats.
+    dtype: Any
+    roundings: float | None  # `absolute` in roundings of a float as large as `scale`.
+    sensitivity: float | None  # How far one rounding of the arguments moves it under `jax.jit`.
+    harmless: bool | None  # None if the budget left no time to tell.
 
 
 @dataclass(frozen=True)
@@ -64,10 +71,12 @@ class Step:
 
     device: str
     seconds: dict[str, float]
+    rounds: int
     beyond_noise: tuple[str, ...]  # Those whose time differs from that of "jax.jit".
     temporary_bytes: dict[str, int]
     difference: Difference
     shares: dict[str, float]  # Of the time under "jaxgrad.jit", by kind of op.
+    gain_with_kernels: float | None  # If overruling the default in favour of kernels was a win.
 
 
 @dataclass(frozen=True, repr=False)

@@ -2,7 +2,7 @@
 
 import functools
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +23,7 @@ from jaxgrad.ops.primitive import COMPOSITES
 
 class Listed(NamedTuple):
     row: Row
-    # The arguments of `timing.seconds_and_limit`, unless the op is empty.
+    # The arguments of `timing.time_alone`, unless the op is empty.
     alone: tuple[Any, ...] | None
 
 
@@ -31,9 +31,9 @@ def listed(traced: Any) -> list[Listed]:
     with lowering.recording() as record:
         traced.lower()
     found = []
-    for eqn, sources, route, is_rewritten in _lowered(_live(traced), record):
+    for eqn, written, sources, route, is_rewritten in _lowered(_live(traced), record):
         operands, results = _on_one_device(eqn)
-        row = _row(eqn, operands, results, route, sources, is_rewritten)
+        row = _row(eqn, written, operands, results, route, sources, is_rewritten)
         alone = eqn.primitive, eqn.params["spec"], row.implementation, operands, results
         is_empty = not all(x.size for x in operands + results)
         found.append(Listed(row, None if is_empty else (*alone, route.site.platform)))
@@ -46,6 +46,8 @@ def missed(rewrite: Rewrite) -> Iterator[Finding]:
         yield Finding(
             op=op,
             source=_source_line((source, source_info_util.current())),
+            layer=_layer([source] if source else []),
+            as_written=tuple(x.shape for x in (*operands, result)),
             operands=tuple(x.shape for x in operands),
             results=(result.shape,),
             dtype=result.dtype,
@@ -75,7 +77,9 @@ def _bytes(types: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in types)
 
 
-def _lowered(jaxpr: Jaxpr, record: lowering.Record) -> Iterator[tuple[JaxprEqn, Any, Route, bool]]:
+def _lowered(
+    jaxpr: Jaxpr, record: lowering.Record
+) -> Iterator[tuple[JaxprEqn, JaxprEqn, Any, Route, bool]]:
     """Pairs our equations with what was recorded for them, in the order of lowering."""
     routes: dict[Any, Route] = {}  # A function called twice is lowered once.
     for eqn, sources, holder in _own_equations(jaxpr, (source_info_util.current(),)):
@@ -87,7 +91,7 @@ def _lowered(jaxpr: Jaxpr, record: lowering.Record) -> Iterator[tuple[JaxprEqn, 
             # An op whose lowering is cached has one entry for all its equations.
             routes[eqn, holder] = pending.pop(0) if len(pending) > 1 else pending[0]
         is_marked = any(rewritten.SCOPE in str(source.name_stack) for source in sources)
-        yield eqn, sources, routes[eqn, holder], bool(holder) or is_marked
+        yield eqn, holder or eqn, sources, routes[eqn, holder], bool(holder) or is_marked
 
 
 def _own_equations(
@@ -126,12 +130,20 @@ def _on_one_device(eqn: JaxprEqn) -> list[tuple[jax.ShapeDtypeStruct, ...]]:
 
 
 def _row(
-    eqn: JaxprEqn, operands: Any, results: Any, route: Route, sources: Any, is_rewritten: bool
+    eqn: JaxprEqn,
+    written: JaxprEqn,
+    operands: Any,
+    results: Any,
+    route: Route,
+    sources: Any,
+    is_rewritten: bool,
 ) -> Row:
     backend = route.site.backend
     return Row(
         op=OPS[eqn.primitive].name,
         source=_source_line(sources),
+        layer=_layer(sources),
+        as_written=tuple(tracing.type_of(x).shape for x in (*written.invars, *written.outvars)),
         operands=tuple(x.shape for x in operands),
         results=tuple(x.shape for x in results),
         dtype=max(operands[0].dtype, results[0].dtype, key=lambda dtype: dtype.itemsize),
@@ -145,6 +157,13 @@ def _row(
         rewritten=is_rewritten,
         hint=misses.hint_for(route),
     )
+
+
+def _layer(sources: Sequence[Any]) -> str:
+    """The named scopes that lead to an equation, without the transformations between them."""
+    entries = (entry for source in reversed(sources) for entry in source.name_stack.stack)
+    names = (entry.name for entry in entries if type(entry).__name__ == "Scope")
+    return "/".join(name for name in names if not name.startswith("jaxgrad"))
 
 
 def _source_line(sources: tuple[Any, ...]) -> str:

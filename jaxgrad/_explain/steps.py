@@ -1,22 +1,25 @@
 """Runs a whole step under `jax.jit` and under `jaxgrad.jit`, and compares the two."""
 
-import math
+import contextlib
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from jaxgrad._base import config, tracing
-from jaxgrad._base.tracing import Skeleton
-from jaxgrad._explain import profile, timing
-from jaxgrad._explain.report import Difference, Step
+from jaxgrad._base.choices import VERSIONS, Choices, Entry
+from jaxgrad._dispatch import measured
+from jaxgrad._explain import accuracy, profile, timing
+from jaxgrad._explain.report import Step
 from jaxgrad._native import backends, devices
 from jaxgrad._optimize.enable import keeping_memory
 from jaxgrad._optimize.jit import jit
+
+# Of the bytes of all ops of our kinds. With less left to XLA, more kernels can gain little.
+_LEAST_DECLINED = 0.1
 
 
 def platform_of(arrays: Sequence[Any]) -> str | None:
@@ -42,66 +45,140 @@ def waiting(program: Callable[..., Any], arrays: Sequence[Any]) -> Callable[[], 
     return lambda: jax.block_until_ready(program(*placed))
 
 
-def compare(f: Callable[..., Any], skeleton: Skeleton, arrays: list[Any], platform: str) -> Step:
-    def compiled(rewritten: bool) -> Any:
-        with config.rewriting(rewritten):
-            return jit(tracing.on_arrays(f, skeleton)).lower(*arrays).compile()
+class Program:
+    """A function, lowered with some choices. It is compiled when it is first called."""
 
-    plain, ours = map(compiled, timing.progress([False, True], "compiling"))
-    calls = waiting(plain, arrays), waiting(ours, arrays)
-    difference = _largest_difference(*(call() for call in calls))
+    def __init__(
+        self, f: Callable[..., Any], arrays: Sequence[Any], choices: Choices | None = None
+    ) -> None:
+        self._f, self._arrays, self.choices = f, arrays, choices
+        policy = (
+            config.default_implementation(choices)
+            if choices is not None
+            else contextlib.nullcontext()
+        )
+        with policy, measured.noting() as self.seen:
+            # A new function each time, since a cached trace would note nothing.
+            self.traced = jit(lambda *arrays: f(*arrays)).trace(*arrays)
+            self._lowered = self.traced.lower()
 
-    def one_round() -> list[float]:
-        with keeping_memory(False):
-            seconds = list(map(timing.turn, calls))
-        with keeping_memory(platform == "cpu") as kept:
-            if kept:
-                calls[1]()  # The first call maps the memory.
-                seconds.append(timing.turn(calls[1]))
-        return seconds
+    @functools.cached_property
+    def compiled(self) -> Any:
+        return self._lowered.compile()
 
-    rounds = [one_round() for _ in timing.progress(range(timing.ROUNDS), "timing the step")]
-    names = ("jax.jit", "jaxgrad.jit", "jaxgrad.enable()")
-    times = dict(zip(names, zip(*rounds, strict=True), strict=False))
+    @functools.cached_property
+    def call(self) -> Callable[[], Any]:
+        return waiting(self.compiled, self._arrays)
 
-    def beats(winner: str, loser: str) -> bool:
-        gains = [b / a for a, b in zip(times[winner], times[loser], strict=True)]
-        return timing.is_beyond_noise(gains)
+    def is_like(self, other: "Program") -> bool:
+        return self._lowered.as_text() == other._lowered.as_text()
 
+    def switches(self, device: str) -> list[tuple[Entry, int]]:
+        """Each group of like ops the other way round, with its bytes. The costliest is first."""
+        groups = sorted(self.seen.items(), key=lambda item: -sum(item[1]))
+        return [
+            (Entry(device, group, min(n), max(n), not kernel, 1.0), sum(n))
+            for (group, kernel), n in groups
+        ]
+
+    def switched(self, entries: Sequence[Entry]) -> "Program":
+        before = (self.choices or choices_in_force()).entries
+        return Program(self._f, self._arrays, Choices((*entries, *before)))
+
+    def gain_over(self, other: "Program", deadline: float) -> float | None:
+        """As `timing.duel`. Among dozens of trials one wins by luck, so a winner plays again."""
+        if self.is_like(other):
+            return 1
+        self.call(), other.call()
+        first = timing.duel(other.call, self.call, deadline)
+        if not first or first == 1:
+            return first
+        second = timing.duel(other.call, self.call, deadline)
+        return second and min(first, second)
+
+
+def choices_in_force() -> Choices:
+    default = config.resolve(None)
+    return default if isinstance(default, Choices) and default.versions == VERSIONS else Choices()
+
+
+def compare(f: Callable[..., Any], arrays: list[Any], platform: str, deadline: float) -> Step:
+    """It always compiles and calls `f` both ways. What else it does depends on the time left."""
+    clock, device = timing.Budget(deadline), devices.name_of(platform)
+
+    def built(rewritten: bool) -> Program:
+        with config.rewriting(rewritten), clock.timing(f"building {rewritten}"):
+            program = Program(f, arrays)
+            _ = program.compiled
+        return program
+
+    plain, ours = map(built, timing.progress([False, True], "compiling"))
+    with keeping_memory(False):
+        with clock.timing("jax.jit"):
+            want = plain.call()
+        with clock.timing("jaxgrad.jit"):
+            got = ours.call()
+
+    def with_nudged() -> Any:
+        return plain.compiled(*accuracy.nudged(arrays, plain.traced.jaxpr.jaxpr))
+
+    difference = accuracy.difference(want, got, with_nudged if clock.allows("jax.jit") else None)
+    del want, got
+    times = _rounds(plain, ours, platform, clock)
+    shares = {}
+    if clock.allows(*["jaxgrad.jit"] * (profile.CALLS + 1)):
+        shares = profile.shares_by_kind(ours.compiled.as_text(), ours.call)
     return Step(
-        device=devices.name_of(platform),
+        device=device,
         seconds={name: statistics.median(own) for name, own in times.items()},
-        beyond_noise=tuple(n for n in times if beats(n, names[0]) or beats(names[0], n)),
+        rounds=len(times["jax.jit"]),
+        beyond_noise=tuple(name for name in times if timing.differ(times["jax.jit"], times[name])),
         temporary_bytes={
             name: analysis.temp_size_in_bytes
-            for name, program in zip(names, (plain, ours), strict=False)
-            if (analysis := program.memory_analysis())
+            for name, program in zip(times, (plain, ours), strict=False)
+            if (analysis := program.compiled.memory_analysis())
         },
         difference=difference,
-        shares=profile.shares_by_kind(ours.as_text(), calls[1]),
+        shares=shares,
+        gain_with_kernels=_gain_with_kernels(ours, device, clock),
     )
 
 
-def _largest_difference(*results: tuple[Skeleton, list[Any]]) -> Difference:
-    want, got = (skeleton.filled(arrays) for skeleton, arrays in results)
-    largest, apart, whole = (0.0, 0.0, ""), 0.0, 0.0
-    for (path, a), b in zip(jax.tree.leaves_with_path(want), jax.tree.leaves(got), strict=True):
-        if not isinstance(a, jax.Array) or not a.size or a.dtype == jax.dtypes.float0:
-            continue
-        for pair in zip(a.addressable_shards, b.addressable_shards, strict=True):
-            x, y = (_as_numbers(shard.data) for shard in pair)
-            with np.errstate(invalid="ignore"):
-                gaps = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, np.abs(x - y))
-            gap = math.inf if np.isnan(gaps).any() else float(gaps.max())
-            sizes = np.abs(x[np.isfinite(x)])
-            if gap > largest[0]:
-                largest = gap, float(sizes.max(initial=0)), "result" + jax.tree_util.keystr(path)
-            if jnp.issubdtype(a.dtype, jnp.inexact):
-                apart = math.hypot(apart, np.hypot.reduce(gaps[np.isfinite(gaps)], initial=0))
-                whole = math.hypot(whole, np.hypot.reduce(sizes, initial=0))
-    return Difference(*largest, apart / whole if whole else 0.0)
+def _rounds(
+    plain: Program, ours: Program, platform: str, clock: timing.Budget
+) -> dict[str, Sequence[float]]:
+    """Takes turns until each way either differs from `jax.jit` or is level with it."""
+    names, is_unchanged = ("jax.jit", "jaxgrad.jit", "jaxgrad.enable()"), ours.is_like(plain)
+
+    def one_round() -> list[float]:
+        with keeping_memory(False):
+            seconds = [timing.turn(plain.call)]
+            seconds.append(seconds[0] if is_unchanged else timing.turn(ours.call))
+        with keeping_memory(platform == "cpu") as kept:
+            if kept:
+                ours.call()  # The first call maps the memory.
+                seconds.append(timing.turn(ours.call))
+        return seconds
+
+    rounds: list[list[float]] = []
+    for _ in timing.progress(range(timing.MOST_ROUNDS), "timing the step"):
+        if not clock.allows(*["round"] if rounds else ["jax.jit", *["jaxgrad.jit"] * 3]):
+            break
+        with clock.timing("round"):
+            rounds.append(one_round())
+        first, *others = zip(*rounds, strict=True)
+        if all(timing.is_settled(first, own) for own in others):
+            break
+    first_calls = [clock.seconds[name] for name in (names[0], names[not is_unchanged])]
+    return dict(zip(names, zip(*rounds or [first_calls], strict=True), strict=False))
 
 
-def _as_numbers(x: jax.Array) -> np.ndarray:
-    x = jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-    return np.asarray(x).astype(np.complex128 if jnp.iscomplexobj(x) else np.float64)
+def _gain_with_kernels(ours: Program, device: str, clock: timing.Budget) -> float | None:
+    """The first trial of `tune`, if there is time, and if the ops in question move enough."""
+    switches = ours.switches(device)
+    declined = [(entry, nbytes) for entry, nbytes in switches if entry.kernel]
+    matters = sum(n for _, n in declined) > _LEAST_DECLINED * sum(n for _, n in switches)
+    if not matters or not clock.allows("building True", *["jaxgrad.jit"] * 4 * timing.ROUNDS):
+        return None
+    gain = ours.switched([entry for entry, _ in declined]).gain_over(ours, clock.deadline)
+    return gain if gain and not timing.is_level(gain) else None

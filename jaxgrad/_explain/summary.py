@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxgrad._core.rules import MIN_BYTES
-from jaxgrad._explain.layout import Block, Table
+from jaxgrad._explain import verdicts
+from jaxgrad._explain.layout import Block, Table, byte_size, counted, duration
 
 if TYPE_CHECKING:
     from jaxgrad._explain.report import Finding, Report, Row, Step
@@ -28,7 +29,7 @@ def blocks(report: "Report") -> list[Block]:
     parts += _hints([*report.rows, *notable])
     if report.step:
         parts += _step(report.step)
-    return [*parts, _counts(report, len(notable)), _verdict(report)]
+    return [*parts, _counts(report, len(notable)), verdicts.of_report(report)]
 
 
 def _bytes(finding: "Finding") -> int:
@@ -47,36 +48,24 @@ def _grouped(findings: Iterable[Any], key: Callable[[Any], Any]) -> list[list[An
     return sorted(groups.values(), key=lambda group: cost(*group))
 
 
-def _size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
-
-
-def _time(seconds: float) -> str:
-    if seconds < 0.9995e-3:
-        return f"{seconds * 1e6:.0f} us"
-    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
-
-
-def _count(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count} {noun}{plural * (count != 1)}"
-
-
 _HEADINGS, _ALIGNMENTS = ("op", "count", "largest", "moves"), "<><>"
 
 
 def _cells(group: Sequence["Finding"]) -> list[str]:
     largest = max(group, key=_bytes)
-    shape = max(largest.operands + largest.results, key=math.prod)
+    shape = max(largest.as_written, key=math.prod)
     array = f"{largest.dtype}[{','.join(map(str, shape))}]"
-    return [largest.op, str(len(group)), array, _size(sum(map(_bytes, group)))]
+    return [largest.op, str(len(group)), array, byte_size(sum(map(_bytes, group)))]
 
 
 def _source(group: Sequence["Finding"]) -> str:
     return os.path.basename(max(group, key=_bytes).source)
+
+
+def _remark(group: Sequence["Finding"], reason: str | None) -> str | None:
+    """A library's layers all share a line of its source, so the largest is named too."""
+    layer = max(group, key=_bytes).layer
+    return "; ".join(filter(None, [layer and f"in {layer}", reason])) or None
 
 
 def _hints(findings: Iterable["Finding"]) -> Iterator[str]:
@@ -91,7 +80,7 @@ def _hints(findings: Iterable["Finding"]) -> Iterator[str]:
 def _cut(table: Table, groups: Sequence[Sequence[Any]]) -> Iterator[Block]:
     yield table._replace(rows=table.rows[:_MOST_LINES])
     if rest := [finding for group in groups[_MOST_LINES:] for finding in group]:
-        yield f"And {len(rest)} more, which move {_size(sum(map(_bytes, rest)))}."
+        yield f"And {len(rest)} more, which move {byte_size(sum(map(_bytes, rest)))}."
 
 
 def _ours(rows: Sequence["Row"]) -> Iterator[Block]:
@@ -101,18 +90,27 @@ def _ours(rows: Sequence["Row"]) -> Iterator[Block]:
     def line(group: list["Row"]) -> tuple[list[str], str | None]:
         seconds = sum(row.seconds or 0 for row in group)
         limit = sum(row.limit_seconds or 0 for row in group)
-        times = [_time(seconds) if seconds else "-", f"{limit / seconds:.0%}" if limit else "-"]
+        share = f"{limit / seconds:.0%} {group[0].bound}" if limit else "-"
+        times = [duration(seconds) if seconds else "-", share]
         cells = [*_cells(group), *times * measured, group[0].implementation, _source(group)]
-        return cells, group[0].reason if group[0].implementation == "xla" else None
+        return cells, _remark(group, group[0].reason if group[0].implementation == "xla" else None)
 
     headings = [*_HEADINGS, *("alone", "limit") * measured, "runs as", "source"]
     alignments = _ALIGNMENTS + ">>" * measured + "<<"
-    return _cut(Table("jaxgrad's ops", headings, alignments, list(map(line, groups))), groups)
+    yield from _cut(Table("jaxgrad's ops", headings, alignments, list(map(line, groups))), groups)
+    if measured:
+        yield (
+            "'alone' is the time of the ops by themselves. 'limit' is how near that comes to the "
+            "least that they could take here, which is set by moving their bytes (mem) or by "
+            "their multiply-adds at the float32 peak (fma)."
+        )
 
 
 def _near_misses(misses: Sequence["Finding"]) -> Iterator[Block]:
     groups = _grouped(misses, lambda miss: miss.reason)
-    lines = [([*_cells(group), _source(group)], group[0].reason) for group in groups]
+    lines = [
+        ([*_cells(group), _source(group)], _remark(group, group[0].reason)) for group in groups
+    ]
     return _cut(Table("Left to XLA", [*_HEADINGS, "source"], _ALIGNMENTS + "<", lines), groups)
 
 
@@ -122,7 +120,7 @@ def _step(step: "Step") -> Iterator[Block]:
         if len(shares) < len(step.shares):
             shares["the rest"] = 1 - sum(shares.values())
         total = step.seconds["jaxgrad.jit"]
-        kinds = [([kind, f"{s:.0%}", _time(s * total)], None) for kind, s in shares.items()]
+        kinds = [([kind, f"{s:.0%}", duration(s * total)], None) for kind, s in shares.items()]
         yield Table(
             "Where the time goes under jaxgrad.jit", ["kind", "share", "time"], "<>>", kinds
         )
@@ -130,30 +128,24 @@ def _step(step: "Step") -> Iterator[Block]:
     def line(name: str, seconds: float) -> tuple[list[str], None]:
         held = step.temporary_bytes.get(name, step.temporary_bytes.get("jaxgrad.jit"))
         speed = f"{step.seconds['jax.jit'] / seconds:.2f}x"
-        return [name, _time(seconds), speed, "-" if held is None else _size(held)], None
+        return [name, duration(seconds), speed, "-" if held is None else byte_size(held)], None
 
     lines = [line(*item) for item in step.seconds.items()]
     yield Table(f"The step on {step.device}", ["", "time", "speed", "temporaries"], "<>>>", lines)
-    gap = step.difference
-    yield (
-        f"The largest difference in the results is {gap.absolute:.2g}, in {gap.where}, whose "
-        f"values reach {gap.scale:.2g}. Together, they differ by {gap.overall:.2g} of their norm."
-        if gap.absolute
-        else "The results are equal."
-    )
+    yield verdicts.of_difference(step.difference)
 
 
 def _counts(report: "Report", notable: int) -> str:
     rewritten = [row for row in report.rows if row.rewritten]
     kernels, total = _kernels(rewritten), len(rewritten) + report.restated
-    text = f"jaxgrad.jit rewrites {_count(total, 'op')}"
+    text = f"jaxgrad.jit rewrites {counted(total, 'op')}"
     if total:
         text += f": {kernels} to kernels, and {total - kernels} to other XLA ops"
     if direct := [row for row in report.rows if not row.rewritten]:
-        text += f". Kernels run {_kernels(direct)} of {_count(len(direct), 'direct call')}"
+        text += f". Kernels run {_kernels(direct)} of {counted(len(direct), 'direct call')}"
         text += ", under jax.jit too"
     if report.near_misses:
-        text += f". It leaves {_count(len(report.near_misses), 'near miss', 'es')} to XLA"
+        text += f". It leaves {counted(len(report.near_misses), 'near miss', 'es')} to XLA"
         if small := len(report.near_misses) - notable:
             text += f", {small} of them under {MIN_BYTES >> 10} KiB and not listed"
     return text + "."
@@ -161,27 +153,3 @@ def _counts(report: "Report", notable: int) -> str:
 
 def _kernels(rows: Iterable["Row"]) -> int:
     return sum(row.implementation == "kernel" for row in rows)
-
-
-def _verdict(report: "Report") -> str:
-    changed = report.restated or any(row.rewritten for row in report.rows)
-    step = report.step
-    if step is None:
-        text = "" if changed else "So jaxgrad.jit is as fast as jax.jit, and no faster. "
-        if report.not_run:
-            return f"{text}The step was not timed: {report.not_run}."
-        if changed:
-            return "To learn what that gains, pass measure=True."
-        on_cpu = report.platform == "cpu"
-        return (
-            text + "jaxgrad.enable() may still gain by keeping memory: pass measure=True." * on_cpu
-        )
-
-    def outcome(name: str) -> str:
-        gain = step.seconds["jax.jit"] / step.seconds[name]
-        if name not in step.beyond_noise or (name == "jaxgrad.jit" and not changed):
-            return f"{name} makes no difference beyond the noise"
-        return f"{name} {'helps' if gain > 1 else 'hurts'}: it is {gain:.2f}x as fast as jax.jit"
-
-    text = ". ".join(map(outcome, list(step.seconds)[1:])) + "."
-    return text + " jaxgrad.tune finds the ops that lose." * ("jaxgrad.jit hurts" in text)

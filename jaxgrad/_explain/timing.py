@@ -1,10 +1,14 @@
-"""Clocks: for one op beside the memory limit, and for two steps beside each other."""
+"""Clocks: for one op beside its limit, and for two steps beside each other."""
 
+import contextlib
+import functools
 import math
+import numbers
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -14,7 +18,7 @@ from jax.extend.core import Primitive
 from jaxgrad._base.config import Policy
 from jaxgrad._core.op import OPS
 from jaxgrad._dispatch.decision import has_kernel_for
-from jaxgrad._native import backends
+from jaxgrad._native import backends, devices
 from jaxgrad._native.call import Buffer, KernelCall
 
 # The op and the limit take turns, so that a slow spell of the machine falls on both.
@@ -30,6 +34,14 @@ _MIN_CALLS = 2
 # time in 50, and if its median lead is more than one program differs by between compilations.
 ROUNDS, _ALLOWED_LOSSES, _MARGIN = 9, 1, 1.03
 
+# Turns go on past that until one step wins or the two are level, which is within this ratio.
+MOST_ROUNDS, _LEVEL = 99, 1.05
+# A lead so large in every turn needs only so many.
+_CLEAR_LEAD, _FEWEST_ROUNDS = 1.5, 3
+
+# The multiply-add loop takes about ten milliseconds for these.
+_PEAK_ROUNDS = 1_000_000
+
 # A step that takes this long is past the effect of what ran before it.
 _LONG_SECONDS = 0.1
 
@@ -39,15 +51,56 @@ _QUIET_SECONDS = 2
 T = TypeVar("T")
 
 
-def seconds_and_limit(
+def deadline_after(budget: Any, function: str) -> float:
+    if not isinstance(budget, numbers.Real) or isinstance(budget, bool):
+        raise TypeError(f"{function}: budget must be a number of seconds, got {budget!r}")
+    if not 0 < float(budget) <= math.inf:
+        raise ValueError(f"{function}: budget must be more than 0 seconds, got {budget}")
+    return time.monotonic() + float(budget)
+
+
+class Budget:
+    """Remembers how long each kind of work took, to tell whether more of it fits."""
+
+    def __init__(self, deadline: float) -> None:
+        self.deadline, self.seconds = deadline, dict[str, float]()
+
+    @contextlib.contextmanager
+    def timing(self, work: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.seconds[work] = time.monotonic() - start
+
+    def allows(self, *work: str) -> bool:
+        return time.monotonic() + sum(self.seconds.get(kind, 0) for kind in work) < self.deadline
+
+
+def peak_rate() -> float:
+    """Multiply-adds of float32 in a second, when every core of the CPU does nothing else."""
+    from jaxgrad import _cpu
+
+    def rate(_: int) -> float:
+        start = time.perf_counter()
+        return _cpu.multiply_adds(_PEAK_ROUNDS) / (time.perf_counter() - start)
+
+    with ThreadPoolExecutor(cores := devices.cores()) as pool:
+        return sum(pool.map(rate, range(cores)))
+
+
+@functools.cache
+def _best_peak_rate() -> float:
+    return max(peak_rate() for _ in range(_TURNS))
+
+
+def time_alone(
     primitive: Primitive,
     spec: Any,
     implementation: Policy,
     operands: Sequence[jax.ShapeDtypeStruct],
     results: Sequence[jax.ShapeDtypeStruct],
     platform: str,
-) -> tuple[float, float | None]:
-    """The best time of the op, and that of only moving its bytes, if a kernel can do that."""
+) -> dict[str, Any]:
+    """The measured fields of a row: the op's best time, and the limit, if a kernel can show it."""
     programs = [lambda *xs: primitive.bind(*xs, spec=spec, implementation=implementation)]
     backend = backends.backend_for(platform)
     if not isinstance(backend, str) and has_kernel_for(operands[0].dtype, computes=False):
@@ -61,9 +114,14 @@ def seconds_and_limit(
         arrays = jax.block_until_ready(OPS[primitive].sample(spec, *ones))
         calls = [jax.jit(program).lower(*arrays).compile() for program in programs]
         timed = [lambda call=call: jax.block_until_ready(call(*arrays)) for call in calls]
-        turns = [[best_time(call, _TURN_SECONDS) for call in timed] for _ in range(_TURNS)]
-    seconds, *limit = map(min, zip(*turns, strict=True))
-    return seconds, limit[0] if limit else None
+        turns = [list(map(turn, timed)) for _ in range(_TURNS)]
+    seconds, *moving = map(min, zip(*turns, strict=True))
+    limits = [(own, "mem") for own in moving]
+    if multiply_adds := OPS[primitive].multiply_adds(spec, *operands):
+        # There is no such loop for a GPU, and the memory's limit alone would mislead.
+        limits = [*limits, (multiply_adds / _best_peak_rate(), "fma")] if platform == "cpu" else []
+    limit, bound = max(limits, default=(None, None))
+    return {"seconds": seconds, "limit_seconds": limit, "bound": bound}
 
 
 def best_time(call: Callable[[], Any], seconds: float, patience: float = math.inf) -> float:
@@ -83,9 +141,28 @@ def turn(call: Callable[[], Any]) -> float:
 
 
 def is_beyond_noise(gains: Sequence[float]) -> bool:
-    """Whether these ratios, one from each of `ROUNDS` turns, show a win."""
+    """Whether these ratios, one from each turn, show a win: a coin does as well one time in 50."""
     losses = sum(gain <= 1 for gain in gains)
-    return losses <= _ALLOWED_LOSSES and statistics.median(gains) >= _MARGIN
+    chance = sum(math.comb(len(gains), k) for k in range(losses + 1)) / 2 ** len(gains)
+    return chance <= 0.02 and statistics.median(gains) >= _MARGIN
+
+
+def is_level(gain: float) -> bool:
+    return 1 / _LEVEL < gain < _LEVEL
+
+
+def differ(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Whether the one with the lower median time, of turns taken in pairs, is really faster."""
+    fast, slow = sorted((first, second), key=statistics.median)
+    gains = [a / b for a, b in zip(slow, fast, strict=True)]
+    is_clear = len(gains) >= _FEWEST_ROUNDS and min(gains) >= _CLEAR_LEAD
+    leads = statistics.median(slow) >= _MARGIN * statistics.median(fast)
+    return is_clear or (leads and is_beyond_noise(gains))
+
+
+def is_settled(first: Sequence[float], second: Sequence[float]) -> bool:
+    gain = statistics.median(first) / statistics.median(second)
+    return first == second or differ(first, second) or (len(first) >= ROUNDS and is_level(gain))
 
 
 def duel(holder: Callable[[], Any], challenger: Callable[[], Any], deadline: float) -> float | None:
@@ -105,4 +182,5 @@ def duel(holder: Callable[[], Any], challenger: Callable[[], Any], deadline: flo
 def progress(items: Sequence[T], title: str) -> Iterable[T]:
     from tqdm import tqdm
 
-    return tqdm(items, f"jaxgrad: {title}", leave=False, file=sys.stderr, delay=_QUIET_SECONDS)
+    only_on_terminals = {"file": sys.stderr, "disable": None}
+    return tqdm(items, f"jaxgrad: {title}", leave=False, delay=_QUIET_SECONDS, **only_on_terminals)

@@ -15,8 +15,8 @@ import numpy as np
 from jaxgrad._base import config
 from jaxgrad._base.choices import Choices, Entry, Group
 from jaxgrad._explain import timing
+from jaxgrad._explain.steps import Program
 from jaxgrad._native import backends, devices
-from jaxgrad._tune.step import Program, deadline_after
 from jaxgrad.ops.conv import conv_general_dilated
 from jaxgrad.ops.edges import segment_sum
 from jaxgrad.ops.flip import flip
@@ -107,7 +107,7 @@ def tune_defaults(
     local_devices: Sequence[Any], budget: float, families: Sequence[str] = FAMILIES
 ) -> Choices:
     """One device of each kind is measured, in float32 first, for an equal share of the budget."""
-    end = deadline_after(budget, "tune")
+    end = timing.deadline_after(budget, "tune")
     kinds = {devices.name_of(backends.platform_of(d), (d,)): d for d in reversed(local_devices)}
     entries: list[Entry] = []
     untried = 0

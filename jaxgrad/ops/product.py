@@ -87,6 +87,7 @@ product_p = define(
         on_cpu=_RULES,
         on_gpu=(),
         anchors=lambda spec: True,
+        multiply_adds=lambda spec, a, b, *_: a.size * spec.shape(a, b)[2],
     ),
     _Product,
 )

@@ -146,7 +146,7 @@ def test_it_knows_how_the_program_is_partitioned(kind, mapped, expected):
 def test_measuring_times_each_row_and_never_runs_a_function_with_effects(monkeypatch):
     ran, results = [], []
 
-    def clock(call, seconds):
+    def clock(call, seconds, patience):
         """Each op takes 4 ms and its limit 1 ms, since they take turns."""
         results.append(call())
         return 0.004 if len(results) % 2 else 0.001

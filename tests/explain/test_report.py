@@ -14,7 +14,8 @@ import pytest
 from jax import lax
 
 import jaxgrad
-from jaxgrad._explain import profile, steps, timing
+from jaxgrad._base import tracing
+from jaxgrad._explain import accuracy, profile, timing
 from tests.support.harness import custom_calls, noise
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these are the CPU's rules")
@@ -157,9 +158,9 @@ def test_measuring_compares_the_programs_of_jax_jit_and_of_jaxgrad_jit(measured)
     sizes = {name: p.memory_analysis().temp_size_in_bytes for name, p in programs.items()}
     assert measured.step.temporary_bytes == sizes and len(set(sizes.values())) == 2
     pairs = zip(*(jax.tree.leaves(p(*ARGS)) for p in programs.values()), strict=True)
-    gap = max(np.abs(np.float64(a) - np.float64(b)).max() for a, b in pairs)
-    assert measured.step.difference.absolute == gap > 0
-    assert 0 < measured.step.difference.overall < 1e-5
+    gaps = [np.abs(np.float64(a) - np.float64(b)).max() for a, b in pairs]
+    assert 0 < measured.step.difference.absolute in gaps
+    assert measured.step.difference.harmless and "That is harmless" in flat(measured)
     assert list(measured.step.seconds) == ["jax.jit", "jaxgrad.jit", "jaxgrad.enable()"]
     assert {"jaxgrad conv", "jaxgrad avg_pool", "elementwise ops"} <= set(measured.step.shares)
     assert sum(measured.step.shares.values()) == pytest.approx(1)
@@ -170,7 +171,8 @@ def test_measuring_compares_the_programs_of_jax_jit_and_of_jaxgrad_jit(measured)
     [
         ((4, 2, 1), ("jaxgrad.jit",), "jaxgrad.jit helps: it is 2.00x as fast"),
         ((4, 5, 4), ("jaxgrad.jit",), "hurts: it is 0.80x as fast as jax.jit. jaxgrad.enable"),
-        ((4, 3.9, 4), (), "jaxgrad.jit makes no difference beyond the noise"),
+        ((4, 3.9, 4), (), "jaxgrad.jit makes no difference, at 1.03x"),
+        ((4, 2.9, 4), (), "jaxgrad.jit seems 1.38x as fast as jax.jit, but"),
     ],
 )
 def test_it_ends_with_whether_jaxgrad_helps(measured, seconds, beyond, words):
@@ -184,7 +186,7 @@ def test_it_ends_with_whether_jaxgrad_helps(measured, seconds, beyond, words):
 def test_it_fits_a_terminal_and_exports_whole(measured):
     assert max(map(len, str(measured).splitlines())) <= 100
     saved = json.loads(measured.to_json(), parse_constant=pytest.fail)
-    assert (saved["format"], saved["step"]["seconds"]) == (1, measured.step.seconds)
+    assert (saved["format"], saved["step"]["seconds"]) == (2, measured.step.seconds)
     assert [(r["op"], r["dtype"], r["seconds"]) for r in saved["rows"]] == [
         (row.op, "float32", row.seconds) for row in measured.rows
     ]
@@ -217,8 +219,58 @@ def test_in_a_notebook_the_users_text_stays_text():
 )
 def test_a_nan_is_a_difference_only_on_one_side(a, b, gap):
     key = jax.random.key(0)
-    results = (steps.tracing.split({"key": key, "n": 3, "x": jnp.array(x)}) for x in (a, b))
-    assert steps._largest_difference(*results).absolute == gap
+    results = (tracing.split({"key": key, "n": 3, "x": jnp.array(x)}) for x in (a, b))
+    assert accuracy.difference(*results, None).absolute == gap
+
+
+@pytest.mark.parametrize(
+    ("error", "moved", "harmless"), [(1e-9, 0, True), (1e-5, 0, False), (1e-5, 1e-5, True)]
+)
+def test_a_small_result_is_judged_by_its_own_size_and_sensitivity(error, moved, harmless):
+    def results(small, large):
+        return tracing.split(
+            {"small": jnp.float32(1e-3) + small, "large": jnp.full(99, 1e3) + large}
+        )
+
+    found = accuracy.difference(results(0, 0), results(error, 6e-5), lambda: results(moved, 0))
+    assert (found.where, found.harmless) == ("result['small']", harmless)
+
+
+def test_arguments_are_nudged_by_the_coarsest_rounding_and_labels_are_not():
+    x = jnp.asarray([0.3, 1.0, 7.0, np.inf])
+    jaxpr = jax.make_jaxpr(lambda x: x.astype(jnp.bfloat16))(x).jaxpr
+    [moved] = accuracy.nudged([x], jaxpr)
+    assert abs(moved[0] / x[0] - 1) == pytest.approx(2**-7, 1e-3) and (moved[1:] == x[1:]).all()
+
+
+@pytest.mark.parametrize(
+    ("ours", "rounds", "sure"),
+    [([0.5], 3, True), ([0.8], 6, True), ([0.99, 1.01], 9, False), ([0.7, 0.7, 1.1], 38, True)],
+)
+def test_turns_go_on_until_the_verdict_is_settled(ours, rounds, sure):
+    def times(count):
+        return [1.0] * count, (ours * count)[:count]
+
+    assert next(n for n in range(1, 99) if timing.is_settled(*times(n))) == rounds
+    assert timing.differ(*times(rounds)) == sure
+
+
+def test_with_no_budget_the_step_is_called_once_each_way():
+    report = jaxgrad.explain(STEP, *ARGS, measure=True, budget=1e-9)
+    assert report.step.rounds == 1 and not report.step.beyond_noise and not report.step.shares
+    assert not any(row.seconds for row in report)
+    with pytest.raises(ValueError, match="explain: budget must be more than 0"):
+        jaxgrad.explain(STEP, *ARGS, budget=-1)
+
+
+def test_a_dense_convolution_is_set_against_the_peak_and_named_by_its_layer():
+    def f(x, w):
+        with jax.named_scope("stem"):
+            return pool(jnp.tanh(lax.conv(x, w, (1, 1), "SAME")))
+
+    x, w = jnp.ones((2, 256, 16, 16)), jnp.ones((256, 256, 3, 3))
+    conv = jaxgrad.explain(jax.grad(lambda w: f(x, w).sum()), w, measure=True, budget=20)[0]
+    assert (conv.bound, conv.layer) == ("fma", "stem") and w.shape in conv.as_written
 
 
 def test_stand_ins_and_tracers_are_never_run():
@@ -242,9 +294,11 @@ def test_an_op_on_xlas_threads_gets_the_time_until_the_next():
     assert profile._on_host(events, {"a": "A", "b": "B"}) == {"A": 11, "B": 5}
 
 
-def test_long_work_shows_progress(monkeypatch, capsys):
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_long_work_shows_progress_on_a_terminal_alone(monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
     list(timing.progress([1], "quick"))
     monkeypatch.setattr(timing, "_QUIET_SECONDS", 0)
     list(timing.progress([1], "slow"))
     out, err = capsys.readouterr()
-    assert "jaxgrad: slow" in err and "quick" not in err and not out
+    assert ("jaxgrad: slow" in err) == is_terminal and "quick" not in err and not out

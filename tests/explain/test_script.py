@@ -1,6 +1,7 @@
 """`python -m jaxgrad run --explain`."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -41,11 +42,25 @@ def test_it_measures_the_steps_of_an_unedited_script(tmp_path):
     done = run(tmp_path, SCRIPT, "--explain", "--json", tmp_path / "report.json")
     assert (done.returncode, done.stdout) == (3, "['--explain']\n"), done.stderr
     assert done.stderr.count("==== train_step at") == 1
-    step, lowered = json.loads((tmp_path / "report.json").read_text()).values()
+    [step] = json.loads((tmp_path / "report.json").read_text()).values()
     assert [row["op"] for row in step["rows"]] == ["avg_pool", "avg_pool_grad"]
     assert step["rows"][0]["source"].endswith("train.py:7")
     assert step["step"]["difference"]["absolute"] < 1e-6
-    assert lowered["step"] is None
+    verdict = " ".join(done.stderr.split("==== The whole script")[1].split())
+    assert re.search(r"train_step train.py:9 3 .*x <lambda> .* little of the time", verdict)
+    assert "Without jaxgrad they would take about" in verdict
+
+
+def test_a_function_that_outlasts_the_budget_is_not_run_again(tmp_path):
+    script = """
+import jax
+
+chain = jax.jit(lambda x: jax.lax.fori_loop(0, 10**7, lambda i, x: jax.numpy.sin(x), x))
+print(chain(1.0) > 0)
+"""
+    done = run(tmp_path, script, "--budget", "0.001")
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
+    assert "it needs a --budget of over" in done.stderr and "no verdict" in done.stderr
 
 
 def test_a_script_with_no_jit_is_told_so(tmp_path):

@@ -11,7 +11,8 @@ import pytest
 
 import jaxgrad
 import jaxgrad.__main__
-from jaxgrad._explain import steps, timing
+from jaxgrad._explain import accuracy, steps, timing
+from jaxgrad._explain.report import Difference
 from jaxgrad._tune import thresholds
 from tests.support.harness import custom_calls, noise
 
@@ -69,6 +70,23 @@ def test_kernels_that_win_only_together_are_found(clock):
 
     clock(lambda calls, _: (1, 1.1, 0.5)[len(calls)])
     assert kernels(jaxgrad.jit(f, choices=jaxgrad.tune(f, X)), X) == ["expand", "reverse"]
+
+
+def test_a_kernel_that_came_in_with_the_others_can_be_taken_out_again(clock):
+    def f(x):
+        return jnp.sin(jnp.flip(jnp.sin(x))), jnp.sin(jnp.tile(jnp.cos(x), (2, 1)))
+
+    clock(lambda calls, _: math.prod({"reverse": 0.5, "expand": 1.2}[c] for c in calls))
+    assert kernels(jaxgrad.jit(f, choices=jaxgrad.tune(f, X)), X) == ["reverse"]
+
+
+@pytest.mark.parametrize("seconds", [0.5, 1])
+def test_explain_suggests_it_only_where_its_first_trial_wins(clock, monkeypatch, seconds):
+    clock(lambda calls, _: seconds if "reverse" in calls else 1)
+    monkeypatch.setattr(accuracy, "difference", lambda *_: Difference(0, 0, "", *[None] * 3, True))
+    monkeypatch.setattr(timing, "time_alone", lambda *_: {})
+    assert ("jaxgrad.tune" in str(jaxgrad.explain(step, X, measure=True))) == (seconds < 1)
+    assert "tune" not in str(jaxgrad.explain(step, X)).replace("test_tune", "")
 
 
 def test_a_win_that_does_not_repeat_is_noise(clock):

@@ -196,13 +196,41 @@ _RULES = (
     ),
     Rule("builds_scores", Runs.KERNEL, "XLA would write out all the scores, several times"),
 )
+
+
+def _multiply_adds(spec: Attention, q: Any, k: Any, v: Any, *_: Any, passes: float = 1) -> float:
+    """For the scores that the window leaves."""
+    rows, keys = np.arange(q.shape[spec.axis]), k.shape[spec.axis]
+    before, after = (min(n, rows.size + keys) for n in spec.window)
+    seen = np.clip(rows + after + 1, 0, keys) - np.clip(rows - before, 0, keys)
+    return passes * math.prod(q.shape[:-1]) * seen.mean() * (q.shape[-1] + v.shape[-1])
+
+
+def _grad_multiply_adds(spec: Attention, *operands: Any) -> float:
+    return _multiply_adds(spec, *operands[3:], passes=2.5)
+
+
 _op = partial(
     Op, computes=True, on_cpu=_RULES, on_gpu=(), anchors=lambda spec: True, multiple_results=True
 )
 attention_p = define(
-    _op("attention", _attention_types, _attention_xla, _attention_call, example=_example)
+    _op(
+        "attention",
+        _attention_types,
+        _attention_xla,
+        _attention_call,
+        example=_example,
+        multiply_adds=_multiply_adds,
+    )
 )
 attention_grad_p = define(
-    _op("attention_grad", _grad_types, _grad_xla, _grad_call, full_operands=6)
+    _op(
+        "attention_grad",
+        _grad_types,
+        _grad_xla,
+        _grad_call,
+        full_operands=6,
+        multiply_adds=_grad_multiply_adds,
+    )
 )
 make_smooth(attention_p, attention_grad_p, _pullback)

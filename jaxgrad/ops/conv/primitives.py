@@ -1,6 +1,7 @@
 """The primitives of convolution. x, the filter and y make one form that is linear in each, so two
 primitives give every derivative: x's gradient is a convolution too."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -90,7 +91,13 @@ def _example(x: jax.Array) -> jax.Array:
     return bind(conv_p, spec, resolve(None), x, x[:1, :3, :3] / 8)
 
 
-_op = partial(Op, computes=True, anchors=lambda spec: True, on_gpu=())
+def _multiply_adds(spec: Convolution, x: Any, *_: Any) -> float:
+    """As direct sums, without the zeros between spaced elements."""
+    terms = spec.inputs * math.prod(axis.taps / axis.spacing for axis in spec.axes)
+    return math.prod(spec.y_shape(x.shape)) * terms
+
+
+_op = partial(Op, computes=True, anchors=lambda spec: True, on_gpu=(), multiply_adds=_multiply_adds)
 conv_p = define(
     _op(
         "conv",
