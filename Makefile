@@ -6,6 +6,8 @@ NATIVE := pyproject.toml CMakeLists.txt licences.cmake $(shell find xla_ffi cuda
 # This build stays on this machine, so it has only the kernels that run here.
 export JAXGRAD_CPU_BUILDS ?= native
 export JAXGRAD_CUDA_ARCHITECTURES ?= native
+# The tests import JAX in dozens of processes, which is several times slower without its bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 SETTINGS := $(JAXGRAD_CPU_BUILDS) $(JAXGRAD_CUDA) $(JAXGRAD_CUDA_ARCHITECTURES)
 
 .PHONY: demo test stress bench wheel machine-code gpu-check lint clean always

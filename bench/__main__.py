@@ -19,6 +19,7 @@ from bench import (
     ops,
     optimized,
     overhead,
+    programs,
     report,
     scaling,
     small_programs,
@@ -33,6 +34,7 @@ SUITES = (
     "ops",
     "layers",
     "models",
+    "programs",
     "steps",
     "optimized",
     "overhead",
@@ -118,6 +120,11 @@ def _jobs(
             partial(models.measure, name, torch, args.rounds)
             for name in models.MODELS
             if args.match.lower() in name.lower()
+        ],
+        "programs": [
+            partial(programs.measure, name, args.rounds)
+            for name in programs.PROGRAMS
+            if args.match in name
         ],
         "steps": [partial(steps.measure, *pair, contenders, args.rounds) for pair in chosen_steps],
         "optimized": [partial(optimized.measure, args.rounds)],

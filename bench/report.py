@@ -164,16 +164,17 @@ def layers_table(rows: Sequence[Row]) -> str:
 
 
 def against_jnp(rows: Sequence[Row]) -> str:
-    names = _contenders(rows, ("auto", "kernel", "optimize"))
+    names = _contenders(rows, ("auto", "kernel", "optimize", "enable"))
+    timed = "jnp", *names[:1]
     lines = (
         [
             f"{row['case']} {row.get('size', '')}",
-            *(_ms(row["seconds"].get(name)) for name in ("jnp", "auto")),
+            *(_ms(row["seconds"].get(name)) for name in timed),
             *(_times(speedup(row, name, "jnp")) for name in names),
         ]
         for row in rows
     )
-    return table(["case", "jnp ms", "auto ms", *(f"{name} vs jnp" for name in names)], lines)
+    return table(["case", *(f"{n} ms" for n in timed), *(f"{n} vs jnp" for n in names)], lines)
 
 
 def optimized_table(rows: Sequence[Row]) -> str:
@@ -283,7 +284,7 @@ def render(run: Run) -> str:
         parts.append(dense_table(dense))
     if run.get("layers"):
         parts.append(layers_table(run["layers"]))
-    parts += [against_jnp(run[suite]) for suite in ("steps", "overhead") if run.get(suite)]
+    parts += [against_jnp(run[s]) for s in ("programs", "steps", "overhead") if run.get(s)]
     for kind in ("training", "inference"):
         if rows := [row for row in run.get("models", ()) if row["pass"] == kind]:
             parts.append(models_table(rows))

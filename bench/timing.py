@@ -13,6 +13,7 @@ import jaxgrad
 from bench import device_time
 from jaxgrad._base.config import Implementation
 from jaxgrad._explain.timing import best_time
+from jaxgrad._optimize.enable import keeping_memory
 
 # One round of one contender, giving its best seconds per call.
 Round = Callable[[], float]
@@ -32,6 +33,17 @@ def jax_round(compiled: Callable[..., Any], args: Sequence[Any], *, host: bool =
     """On a GPU, this is the device's time unless the `host`'s is asked for."""
     clock = one_round if host or jax.default_backend() != "gpu" else device_time.of_jax
     return lambda: clock(lambda: jax.block_until_ready(compiled(*args)))
+
+
+def kept_round(compiled: Callable[..., Any], args: Sequence[Any]) -> Round:
+    """With XLA's memory kept between calls, as under `enable()`."""
+
+    def run() -> float:
+        with keeping_memory(True):
+            jax.block_until_ready(compiled(*args))  # Its first call maps the memory.
+            return jax_round(compiled, args)()
+
+    return run
 
 
 def trace_and_compile(f: Callable[..., Any], *args: Any) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jaxgrad  # noqa: F401 (it defines the ops)
 from jaxgrad._core.op import OPS
-from jaxgrad._core.rules import Rule
+from jaxgrad._core.rules import NEARLY_ALWAYS, Rule
 
 PAGE = Path(__file__).with_name("dispatch.md")
 _MARK = "<!-- write_rules.py writes the rest of this page. -->\n"
@@ -17,11 +17,20 @@ def _table(field: str) -> Iterator[str]:
     names: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for op in sorted(OPS.values(), key=lambda op: op.name):
         rules = getattr(op, field)
-        names[tuple(_cells(rule, len(rules) == 1) for rule in rules)].append(f"`{op.name}`")
+        names[_rows(tuple(rules))].append(f"`{op.name}`")
     yield "| Op | Condition | Runs | Because | Id |\n|---|---|---|---|---|"
     for rows, ops in names.items():
         for i, row in enumerate(rows or ["Always | as written | it has no kernel |"]):
             yield f"| {'' if i else ', '.join(ops)} | {row} |"
+
+
+def _rows(rules: tuple[Rule, ...]) -> tuple[str, ...]:
+    """Many lists end in the same rules, which the page describes once."""
+    own, last = rules[: -len(NEARLY_ALWAYS)], rules[-len(NEARLY_ALWAYS) :]
+    if last != NEARLY_ALWAYS:
+        return tuple(_cells(rule, len(rules) == 1) for rule in rules)
+    slow = f"{'Otherwise' if own else 'Always'} | as a slow op | {last[-1].reason} |"
+    return *(_cells(rule, False) for rule in own), slow
 
 
 def _cells(rule: Rule, is_alone: bool) -> str:

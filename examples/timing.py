@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+import jaxgrad
+
 
 def small_flag(description: str | None) -> bool:
     parser = argparse.ArgumentParser(description=description)
@@ -27,3 +29,23 @@ def train(step: Callable[[], Any], steps: int) -> tuple[list[float], float]:
 
 def report(name: str, losses: list[float], seconds: float) -> None:
     print(f"{name:>8}: loss {losses[0]:.4f} -> {losses[-1]:.4f}, {1e3 * seconds:.2f} ms a step")
+
+
+def both_ways(step: Callable[..., Any], start: Any, *data: Any) -> dict[str, list[float]]:
+    """Runs `state, loss = step(state, *data)` without and with jaxgrad, and gives the losses."""
+
+    def run(name: str) -> list[float]:
+        state, compiled = start, jax.jit(step)
+
+        def advance() -> jax.Array:
+            nonlocal state
+            state, loss = compiled(state, *data)
+            return loss
+
+        losses, seconds = train(advance, 10)
+        report(name, losses, seconds)
+        return losses
+
+    plain = run("jnp")
+    with jaxgrad.enable():
+        return {"jnp": plain, "jaxgrad": run("jaxgrad")}

@@ -57,6 +57,18 @@ def test_the_spectral_filter_learns_and_its_gradient_is_the_conjugate_of_pytorch
     np.testing.assert_allclose(jaxs, pytorchs.conj(), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [("ensemble", {"conv_v2", "conv_filter_grad_v2"}), ("deconvolution", {"conv_v2"})],
+)
+def test_an_unedited_program_learns_alike_under_enable(monkeypatch, name, kernels):
+    used, emit = set(), call.KernelCall.emit
+    monkeypatch.setattr(call.KernelCall, "emit", lambda c, *a: used.add(c.name) or emit(c, *a))
+    losses = importlib.import_module(f"examples.{name}").main(small=True)
+    assert kernels <= used and losses["jaxgrad"][-1] < 0.8 * losses["jaxgrad"][0]
+    np.testing.assert_allclose(losses["jaxgrad"], losses["jnp"], atol=1e-4 * losses["jnp"][0])
+
+
 def test_an_example_runs_as_a_module():
     output = processes.output_of(processes.start("-m", "examples.spectral_filter", "--small"))
     assert re.search(r"jaxgrad: .* ms a step\n +jnp: .* ms a step", output)

@@ -15,7 +15,6 @@ from bench import arithmetic, timing
 from bench.inputs import noise
 from bench.models.sizes import MODELS, RATE
 from bench.torch_peer import TorchPeer
-from jaxgrad._optimize.enable import keeping_memory
 from jaxgrad._rewrite.program import rewrite
 
 __all__ = ["MODELS", "measure"]
@@ -83,15 +82,9 @@ def _measure_call(
     row["errors"], row["errors_of_one_rounding"] = errors, own
     del want, nudged
 
-    def enabled() -> float:
-        run = timing.jax_round(programs["jaxgrad.jit"], args)
-        with keeping_memory(True):
-            run()  # Its first call maps the memory.
-            return run()
-
     others: dict[str, timing.Round] = {}
     if jax.default_backend() == "cpu":
-        others["enable"] = enabled
+        others["enable"] = timing.kept_round(programs["jaxgrad.jit"], args)
         row["flops"] = arithmetic.useful_flops(f, *args)
         others["peak"] = partial(arithmetic.peak_round, row["flops"])
     if torch and torch.prepare_model(name, training):

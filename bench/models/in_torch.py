@@ -253,7 +253,7 @@ def _network(name: str, x: Tensor) -> nn.Module:
 
 
 def calls(name: str, training: bool, device: str) -> list[Callable[[], Any]]:
-    """The call to time, for each memory format, or for a transformer, eager and compiled."""
+    """The call to time, for each memory format, and for training under `torch.compile` too."""
 
     def in_format(memory_format: torch.memory_format, compiles: bool = False) -> Callable[[], Any]:
         x = torch.rand(sizes.MODELS[name], device=device)
@@ -285,8 +285,9 @@ def calls(name: str, training: bool, device: str) -> list[Callable[[], Any]]:
 
         return step if training else torch.inference_mode()(run)
 
-    if name in sizes.TRANSFORMERS:
-        torch.compiler.reset()
-        return [in_format(torch.contiguous_format, compiles) for compiles in (False, True)]
     last = {4: [torch.channels_last], 5: [torch.channels_last_3d]}.get(len(sizes.MODELS[name]), [])
-    return list(map(in_format, [torch.contiguous_format, *last]))
+    formats = [torch.contiguous_format, *(last if name not in sizes.TRANSFORMERS else ())]
+    torch.compiler.reset()
+    # Compiling takes minutes for each, and `torch.compile` picks its own layouts inside.
+    compiled = [in_format(formats[-1], True)] if training else []
+    return [*map(in_format, formats), *compiled]

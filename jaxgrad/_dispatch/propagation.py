@@ -75,7 +75,9 @@ class _Walk:
             results = inside.through(params["ours"].jaxpr, operands)
             is_split = _union(operands) in (_REPLICATED, _LEADING) and all(inside.found.values())
             self.found[eqn] = self.found.get(eqn, True) and is_split
-            return results
+            # Where ours would gather, the program's own equations run.
+            is_known = is_split and None not in results
+            return results if is_known else _Walk().through(params["fallback"].original, operands)
         if name == "sharding_constraint":
             return self.declared([params["sharding"]], eqn.outvars)
         if name == "jit":

@@ -98,7 +98,8 @@ def product(found: Candidates, dot: Node) -> list[Candidate] | None:
     nodes, precision = (dot, *dot.given), dot.params["precision"]
     (summed, _), _ = dot.params["dimension_numbers"]
     terms = math.prod(dot.given[0].shape[a] for a in summed)
-    if dot in found.claimed or dot.size * terms < _LEAST_WORK or terms == 1:
+    is_taken = dot in found.claimed or found.best(dot)  # By attention, or by a resize.
+    if is_taken or dot.size * terms < _LEAST_WORK or terms == 1:
         return None
     is_plain = precision is None or isinstance(precision, tuple)
     is_plain &= all(x.dtype in NARROW and not x.is_mask for x in nodes)
