@@ -2,7 +2,8 @@
 
 A product of an input and a weight is done for all steps before the loop. One that only goes to the
 stacked results is done after it, and so is a weight's gradient, which the loop only adds up. Each
-is then one large product in place of many small ones.
+is then one large product in place of many small ones. The weights of the products that stay are
+laid out once, before the loop, in the way that is quickest to multiply by.
 """
 
 import math
@@ -15,6 +16,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxgrad._base.tracing import is_static_array, parts_of_scan, type_of, without_dead_code
+from jaxgrad._core.op import replaced
 from jaxgrad._rewrite.candidate import traced_in
 from jaxgrad._rewrite.inline import Level
 
@@ -27,6 +29,8 @@ _SUMS = frozenset({"add", "add_any"})
 _LEAST_STEPS = 4
 # XLA compiles a loop of smaller products whole, and one with more rows runs well as it is.
 _LEAST_WEIGHTS, _MOST_ROWS = 1024, 256
+# Up to so many rows are multiplied as quickly by weights in either layout.
+_FEW_ROWS = 4
 
 
 def hoisted(scan: JaxprEqn) -> Jaxpr | None:
@@ -100,7 +104,23 @@ class _Loop:
         if needed + self._cost(operands) > room or not self._are_apart():
             self.totals, self.late, self.summed, operands = {}, {}, set(), {}
         self.stacked = [x for x in operands if x not in self.known]
-        return bool(self.early or operands)
+        room -= needed + self._cost(operands)
+
+        staying = set(self._between(self._kept() + self.stacked, self.early))
+        self.turned = [e for e in dots if e in staying and self._is_better_turned(e)]
+        weights = (x for eqn in self.turned for x in eqn.invars if x in self.fixed)
+        if _bytes(weights) > room * self.scan.params["length"]:
+            self.turned = []
+        return bool(self.early or operands or self.turned)
+
+    def _is_better_turned(self, dot: JaxprEqn) -> bool:
+        """Whether its weights are a matrix that is stored as (out, in)."""
+        if not self._has_weights(dot):
+            return False
+        side, (summed, batch) = dot.invars[1] in self.fixed, dot.params["dimension_numbers"]
+        shape = type_of(dot.invars[side]).shape
+        is_plain = len(shape) == 2 and tuple(summed[side]) == (1,) and not batch[side]
+        return is_plain and type_of(dot.outvars[0]).size > _FEW_ROWS * shape[0]
 
     def _cost(self, atoms: Iterable[Any]) -> int:
         return _bytes({*_variables(atoms)} - self.fixed - {*self.xs, *_variables(self.ys)})
@@ -136,11 +156,14 @@ class _Loop:
 
     def _are_apart(self) -> bool:
         """Whether the loop itself would need none of the products that come after it."""
-        kept = [out for carry, out in self.carries.items() if carry not in self.totals]
-        kept += [y for y in _variables(self.ys) if y not in self.late]
         moved = self.summed.union(*self.late.values())
-        kept += [x for eqn in moved for x in eqn.invars]
+        kept = self._kept() + [x for eqn in moved for x in eqn.invars]
         return moved.isdisjoint(self._between(kept, ()))
+
+    def _kept(self) -> list[Any]:
+        """The results that the loop still gives."""
+        carried = [out for carry, out in self.carries.items() if carry not in self.totals]
+        return carried + [y for y in _variables(self.ys) if y not in self.late]
 
     def _between(self, results: Iterable[Any], given: Iterable[Var]) -> list[JaxprEqn]:
         needed, stops, eqns = set(_variables(results)), set(given), []
@@ -152,11 +175,28 @@ class _Loop:
 
     # ---- The new loop
 
-    def _evaluate(self, results: Sequence[Any], given: dict[Var, Any]) -> list[Any]:
-        eqns = self._between(results, given)
+    def _evaluate(
+        self, results: Sequence[Any], given: dict[Var, Any], instead: Any = None
+    ) -> list[Any]:
+        """`instead` maps some equations to others."""
+        eqns = [(instead or {}).get(eqn, eqn) for eqn in self._between(results, given)]
         info = self.body.debug_info._replace(arg_names=None, result_paths=None)
         part = self.body.replace(invars=[*given], outvars=[*results], eqns=eqns, debug_info=info)
         return jax.core.eval_jaxpr(part, (), *given.values())
+
+    def _with_turned_weights(self, constants: dict[Var, Any]) -> tuple[Any, dict[Var, Any]]:
+        """The products that take the place of `turned`, and the values of their new operands."""
+        instead, values = {}, {}
+        for dot in self.turned:
+            side, (summed, batch) = dot.invars[1] in self.fixed, dot.params["dimension_numbers"]
+            weights = self._evaluate([dot.invars[side]], constants)[0].T
+            values[own := Var(jax.typeof(weights))] = weights
+            numbers = replaced(tuple(summed), side, (0,)), batch
+            instead[dot] = dot.replace(
+                invars=list(replaced(tuple(dot.invars), side, own)),
+                params=dot.params | {"dimension_numbers": numbers},
+            )
+        return instead, values
 
     def run(self, *operands: jax.Array) -> list[Any]:
         given = dict(zip(self.body.invars, operands, strict=True))
@@ -175,9 +215,12 @@ class _Loop:
         own = [y for y in self.ys if not isinstance(y, Var) or y not in self.late]
         own += [x for x in self.stacked if not any(x is y for y in own)]
 
+        instead, turned = self._with_turned_weights(constants)
+
         def step(state: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
             values = dict(zip((*carried, *stacks), (*state, *slices), strict=True))
-            found = self._evaluate([*map(self.carries.get, carried), *own], constants | values)
+            results = [*map(self.carries.get, carried), *own]
+            found = self._evaluate(results, constants | turned | values, instead)
             return found[: len(carried)], found[len(carried) :]
 
         state, outputs = lax.scan(step, [given[x] for x in carried], [*stacks.values()], **params)

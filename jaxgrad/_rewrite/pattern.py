@@ -23,6 +23,7 @@ class Phase(enum.IntEnum):
     FUSED = enum.auto()  # It does the work of several ops, and builds nothing between them.
     SPECIAL = enum.auto()  # It knows more about its operands than a general one does.
     GENERAL = enum.auto()
+    PLAIN = enum.auto()  # One equation, which is often a part of another pattern.
 
 
 class Miss(NamedTuple):

@@ -73,6 +73,27 @@ def test_what_follows_it_is_fused(f, epilogue):
     assert specs(with_vjp(f), X, X, W, B)
 
 
+def test_a_product_does_not_read_past_the_result_of_attention():
+    def f(q, k, v, w):
+        weights = jax.nn.softmax(jnp.einsum("qhd,khd->hqk", q, k))
+        return jnp.einsum("qhd,hdo->qo", jnp.einsum("hqk,khd->qhd", weights, v), w)
+
+    args = *(noise((64, 2, 32), seed=seed) / 4 for seed in range(3)), noise((2, 32, 64))
+    names = {eqn.primitive.name for eqn in checked(with_vjp(f), noise((64, 64)), *args)}
+    assert {"jaxgrad_attention", "jaxgrad_product"} <= names and "exp" not in names
+
+
+@pytest.mark.parametrize(
+    ("dtype", "axes", "want"),
+    [(jnp.bfloat16, (0, 1), ["reduce"]), (jnp.bfloat16, (2,), []), (jnp.float32, (0, 1), [])],
+)
+def test_the_gradient_of_a_bias_in_half_precision_gets_a_kernel(dtype, axes, want):
+    f, x = jaxgrad.jit(partial(lax.reduce_sum, axes=axes)), noise((8, 200, 256), dtype)
+    assert kernels(f, x) == want
+    if want:
+        np.testing.assert_allclose(wide(f(x)), wide(x).sum(axes), rtol=2**-8, atol=1e-3)
+
+
 def test_a_transformation_outside_sees_jaxs_own_product():
     def f(x, w):
         return jax.nn.relu(x @ w.T)
@@ -127,6 +148,19 @@ def products_in_loops(f, *args):
 @pytest.mark.parametrize("options", [{}, {"reverse": True, "unroll": 2}], ids=str)
 def test_only_the_recurrent_products_stay_in_a_loop(options):
     assert products_in_loops(with_vjp(partial(recurrent, **options)), XS, WEIGHTS, XS) == [1, 1]
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_the_weights_that_stay_in_a_loop_are_transposed_before_it(side):
+    def f(w, xs):
+        def step(h, x):
+            h = jnp.tanh(x + (jnp.einsum("bi,oi->bo", h, w) if side else (w @ h.T).T))
+            return h, h
+
+        return lax.scan(step, xs[0], xs)[1]
+
+    xs = noise((6, 48, 40))
+    assert [spec.transposed[1] for spec in specs(f, WEIGHTS[0], xs)] == [False]
 
 
 def test_a_checkpoint_keeps_its_products():

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxgrad._base.config import Policy
+from jaxgrad._core import sharding
 from jaxgrad._rewrite.candidate import Applied, Candidate
 from jaxgrad._rewrite.canonical import Node, Shape, without_units
 from jaxgrad._rewrite.find import Candidates, fusion
 from jaxgrad._rewrite.match import Match
-from jaxgrad._rewrite.pattern import Example, Guess, both_passes, pattern
+from jaxgrad._rewrite.pattern import Example, Guess, Phase, both_passes, pattern
 from jaxgrad.ops.expansion import Expansion
 from jaxgrad.ops.primitive import bind
 from jaxgrad.ops.repeat import Repetition, repeat_grad_p, repeat_p
@@ -74,6 +75,28 @@ def merging(m: Match) -> tuple[Expansion, Shape] | None:
         counts.append(outer if is_copies else 1)
     divides = not any(map(operator.mod, merged, counts))
     return (kind(tuple(counts)), merged) if divides and max(counts) > 1 else None
+
+
+def _sum(spec: Tiling, x: jax.Array) -> jax.Array:
+    return jax.lax.reduce_sum(x, [axis for axis, count in enumerate(spec.counts) if count > 1])
+
+
+@pattern(
+    _sum,
+    tile_grad_p,
+    [Example(Tiling((2, 1)), [(2, 3)])],
+    needs={"reduce_sum": None},
+    phase=Phase.PLAIN,
+    may_pay=lambda root: root.dtype.itemsize == 2,
+)
+def sum_of_rows(m: Match) -> Guess:
+    """The gradient of a bias in half precision, which XLA would widen and then add on one thread."""
+    [x], axes = m.result.given, m.result.params["axes"]
+    counts = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
+    if not axes:
+        return None
+    is_half = x.dtype in (jnp.bfloat16, jnp.float16) and not sharding.is_sharded([x.atom.aval])
+    return (Tiling(counts), x.shape) if is_half and counts[-1] == 1 < max(counts) else None
 
 
 @fusion

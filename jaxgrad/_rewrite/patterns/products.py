@@ -84,7 +84,8 @@ def _is_slow(m: _Matrices, dtype: Any) -> bool:
     is_gradient, is_narrow = m.spec.transposed[0], terms * columns <= _NARROW_WEIGHTS
     if is_gradient and terms <= _FEW:
         return False
-    return is_small or is_narrow or (is_gradient if dtype == jnp.float32 else _XLA_WIDENS)
+    is_quicker_in_halves = _XLA_WIDENS or (dtype == jnp.bfloat16 and multiplies_pairs())
+    return is_small or is_narrow or is_gradient or (dtype != jnp.float32 and is_quicker_in_halves)
 
 
 def _asks_for_bfloat16(dot: Node) -> bool:
@@ -98,31 +99,40 @@ def product(found: Candidates, dot: Node) -> list[Candidate] | None:
     nodes, precision = (dot, *dot.given), dot.params["precision"]
     (summed, _), _ = dot.params["dimension_numbers"]
     terms = math.prod(dot.given[0].shape[a] for a in summed)
-    is_taken = dot in found.claimed or found.best(dot)  # By attention, or by a resize.
+    # By attention, or by a resize.
+    is_taken = dot in found.claimed or any(other.primitive for other in found.at.get(dot, ()))
     if is_taken or dot.size * terms < _LEAST_WORK or terms == 1:
         return None
     is_plain = precision is None or isinstance(precision, tuple)
     is_plain &= all(x.dtype in NARROW and not x.is_mask for x in nodes)
     if not is_plain or sharding.is_sharded(x.atom.aval for x in nodes):
         return None
-    return axes.with_axes_of(dot.shape, functools.partial(_candidates, dot))
+    return axes.with_axes_of(dot.shape, functools.partial(_candidates, found, dot))
 
 
-def _peeled(given: Input) -> Input:
+def _peeled(found: Candidates, given: Input) -> Input:
+    """From before any casts and transposes, unless another op would give one of those. Then
+    reading what is behind it would keep all that op's equations alive."""
     try:
-        return source_of(given, spreads=False)
+        source = source_of(given, spreads=False)
     except UnfitError:
         return given
+    node = given.view.node.source
+    while node is not source.view.node.source:
+        if node in found.claimed or found.at.get(node):
+            return given
+        node = node.operands[0].node.source
+    return source
 
 
-def _candidates(dot: Node, layout: Layout) -> list[Candidate] | None:
+def _candidates(found: Candidates, dot: Node, layout: Layout) -> list[Candidate] | None:
     (summed, _), (batch, _) = dot.params["dimension_numbers"]
     first, parts = dot.given[0].shape, axes.apart(layout, dot.shape)
     along = [{Axis(-1 - a, first[a]): 1} if first[a] > 1 else {} for a in summed]
     split, shared = len(first) - len(summed), [*along, *parts[: len(batch)]]
     frees = parts[len(batch) : split], parts[split:]
     written = [factor_of(dot, i, shared, free) for i, free in enumerate(frees)]
-    pair, y = list(map(_peeled, written)), dot
+    pair, y = [_peeled(found, x) for x in written], dot
     while len(y.readers) == 1 and y.readers[0].name == "transpose":
         y, layout = y.readers[0], axes.transposed(layout, y.readers[0])
 

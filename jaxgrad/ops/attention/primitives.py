@@ -166,8 +166,8 @@ def _example(x: jax.Array) -> jax.Array:
     return bind(attention_p, spec, resolve(None), x, x[:, :1], x[:, 1:2])[0]
 
 
-# With fewer scores, XLA's few loops cost less than a call.
-_FEW_SCORES = 4096
+# With fewer scores, XLA's few loops cost less than a call, unless they must transpose a large cache.
+_FEW_SCORES, _FEW_BYTES = 4096, 128 << 10
 # With fewer in each head, most of the kernel's time goes to setting heads up.
 _TINY_HEAD = 32
 
@@ -185,7 +185,8 @@ def _has_tiny_heads(use: Use) -> bool:
 
 _RULES = (
     rules.SMALL.where(
-        f"Under {_FEW_SCORES:,} scores", lambda use: math.prod(_scores_shape(use)) < _FEW_SCORES
+        f"Under {_FEW_SCORES:,} scores and {_FEW_BYTES >> 10} KiB",
+        lambda use: math.prod(_scores_shape(use)) < _FEW_SCORES and use.call.nbytes < _FEW_BYTES,
     ),
     Rule(
         "tiny_heads",

@@ -31,7 +31,7 @@ struct Lattice {
 enum class Operand {
   kVectors,  // A vector for each of a sum's.
   kNumber,   // One number for all of them.
-  kPair,     // Two bfloat16 in place of that, as each lane of the factors has. See `pair_up`.
+  kPair,     // Two bfloat16 in place of that, as each lane of the factors has.
 };
 
 // Whether the processor gains from taking this dtype in pairs.

@@ -70,16 +70,26 @@ struct Task {
   Span rows, lanes, terms;
 };
 
-// Makes one term of each in the first half of a block and its like in the second.
-void pair_terms(const Lines& lines, const Extent& block, bool has_terms_last) {
-  if (has_terms_last) {
-    const int64_t half = ceil_div(block.width, 2);
-    for (int64_t row = 0; row < block.rows; ++row) pair_up(lines[row], 2 * half, half);
-    return;
+// Copies a block of bfloat16, making each two neighbouring terms one. An odd last term gets a zero.
+void stage_pairs(const Typed& from, const Extent block, bool has_terms_last, const Lines to) {
+  const auto* first = static_cast<const BFloat16*>(from.data) + block.offset;
+  constexpr int64_t kHalves = 2 * kLanes<float>;
+  for (int64_t row = 0; has_terms_last && row < block.rows; ++row) {
+    const BFloat16* line = first + row * block.pitch;
+    int64_t i = 0;
+    for (; i + kHalves <= block.width; i += kHalves)
+      store_raw(to[row] + i / 2, load_raw<kVectorBytes>(line + i));
+    if (i < block.width)
+      store_raw(to[row] + i / 2, load_raw<kVectorBytes, 2>(line + i, 2 * (block.width - i)));
   }
-  const int64_t half = ceil_div(block.rows, 2);
-  if (block.rows % 2) std::fill_n(lines[block.rows], lines.pitch, 0.0f);
-  pair_up(lines.data, 2 * half * lines.pitch, half * lines.pitch);
+  for (int64_t row = 0; !has_terms_last && row < block.rows; row += 2) {
+    const BFloat16* line = first + row * block.pitch;
+    const bool has_second = row + 1 < block.rows;
+    for_vectors(0, block.width, [&](int64_t i, auto lanes) JAXGRAD_INLINE {
+      const Floats second = has_second ? get(line + block.pitch + i, lanes) : Floats{};
+      store(to[row / 2] + i, as<Floats>(as<Words>(get(line + i, lanes)) >> 16 | as<Words>(second)));
+    });
+  }
 }
 
 class Worker {
@@ -92,9 +102,9 @@ class Worker {
         is_swapped_(schedule.is_swapped),
         in_pairs_(takes_pairs(plan)),
         most_terms_(kTerms << in_pairs_),
-        copy_(arena_.take(2 * kTerms * (kMostNumbers + kLanes<float>))),
-        panel_(arena_.lines(2 * kTerms, kPanel)),
-        unturned_(arena_.lines(kPanel, 2 * kTerms)),
+        copy_(arena_.take(kTerms * (kMostNumbers + kLanes<float>))),
+        panel_(arena_.lines(kTerms, kPanel)),
+        unturned_(arena_.lines(kPanel, kTerms)),
         turned_(arena_.lines(kPanel, kMostNumbers)),
         buffer_(arena_.take(2 * kMostColumns)) {}
 
@@ -145,9 +155,8 @@ class Worker {
     if (numbers_.array.dtype == DType::kF32 && is_near && block.pitch < kLongestPitch) {
       x = lines_for(numbers_.array, block, nullptr);
     } else {
-      x.pitch = numbers_.has_terms_last ? most_terms_ : x.pitch;
-      widen(numbers_.array, block, x);
-      if (in_pairs_) pair_terms(x, block, numbers_.has_terms_last);
+      x.pitch = numbers_.has_terms_last ? kTerms : x.pitch;
+      stage(numbers_, block, x);
     }
     const auto pitch = static_cast<int32_t>(x.pitch);
     const int32_t row_step = numbers_.has_terms_last ? pitch : 1,
@@ -173,17 +182,20 @@ class Worker {
   Lines panel(const Task& task, const Span& lanes, const Span& terms) const {
     const Extent block = vectors_.block(task.batch, lanes, terms);
     if (vectors_.has_terms_last) {
-      widen(vectors_.array, block, unturned_);
-      if (in_pairs_) pair_terms(unturned_, block, true);
+      stage(vectors_, block, unturned_);
       turn(unturned_, lanes.count, in_pairs_ ? ceil_div(terms.count, 2) : terms.count, panel_);
       return panel_;
     }
     const bool is_whole = lanes.count % kLanes<float> == 0 && block.pitch < kLongestPitch;
     if (vectors_.array.dtype == DType::kF32 && is_whole && task.rows.count <= kFewNumbers)
       return lines_for(vectors_.array, block, nullptr);
-    widen(vectors_.array, block, panel_);
-    if (in_pairs_) pair_terms(panel_, block, false);
+    stage(vectors_, block, panel_);
     return panel_;
+  }
+
+  void stage(const Side& side, const Extent& block, const Lines& to) const {
+    if (in_pairs_) return stage_pairs(side.array, block, side.has_terms_last, to);
+    widen(side.array, block, to);
   }
 
   static constexpr int64_t kInCache = 1 << 16;       // Elements.
