@@ -18,8 +18,9 @@ demo: $(VENV)/built
 test: $(VENV)/built
 	$(BIN)/python -m pytest -q -rs -n auto --maxprocesses 8
 
-stress: $(VENV)/built
-	$(BIN)/python -m pytest -q -rs -m stress --durations 0
+stress:
+	$(MAKE) $(VENV)/built JAXGRAD_CPU_BUILDS=all
+	JAXGRAD_CUDA=ON JAXGRAD_CPU_BUILDS=all $(BIN)/python -m pytest -q -rs -m stress --durations 0
 
 bench: $(VENV)/built
 	$(BIN)/python -m pip install -q dm_pix flax keras matplotlib
@@ -45,7 +46,7 @@ NVCC_HOME := build/nvcc/nvidia/cu13
 machine-code: export PATH := $(abspath $(NVCC_HOME))/bin:$(PATH)
 machine-code: $(VENV)/built $(NVCC_HOME)/lib64
 	$(BIN)/python -m pip install -q nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
-	$(BIN)/python -m pytest -q -rs -n auto --maxprocesses 8 -m "machine_code and not stress" tests/machine_code tests/ops
+	JAXGRAD_CUDA=ON $(BIN)/python -m pytest -q -rs -n auto --maxprocesses 8 -m "machine_code and not stress" tests/machine_code tests/ops
 	$(BIN)/python -m tests.machine_code $(ARGS)
 
 $(NVCC_HOME)/lib64: | $(VENV)/tools

@@ -77,11 +77,11 @@ class Budget:
 
 def peak_rate() -> float:
     """Multiply-adds of float32 in a second, when every core of the CPU does nothing else."""
-    from jaxgrad import _cpu
+    from jaxgrad._cpu import multiply_adds
 
     def rate(_: int) -> float:
         start = time.perf_counter()
-        return _cpu.multiply_adds(_PEAK_ROUNDS) / (time.perf_counter() - start)
+        return multiply_adds(_PEAK_ROUNDS) / (time.perf_counter() - start)
 
     with ThreadPoolExecutor(cores := devices.cores()) as pool:
         return sum(pool.map(rate, range(cores)))

@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from types import ModuleType
 
+import pytest
+
 from jaxgrad._native import backends
 from tests.support import tools
 
@@ -13,7 +15,9 @@ SANITIZE_VARIABLE = "JAXGRAD_SANITIZE_EMULATOR"
 
 
 def build(sanitize: bool = False) -> Path:
-    """Brings the emulator up to date, and returns its path."""
+    """Brings the emulator up to date, and returns its path. The first build takes minutes."""
+    if os.environ.get("JAXGRAD_CUDA", "").strip().upper() != "ON":
+        pytest.skip("set JAXGRAD_CUDA=ON to emulate the CUDA kernels", allow_module_level=True)
     option, variant = f"-DJAXGRAD_SANITIZE={sanitize}", "-sanitized" * sanitize
     return tools.build_module(Path(__file__).parent, "emulator", option, variant=variant)
 

@@ -90,13 +90,11 @@ def _sum(spec: Tiling, x: jax.Array) -> jax.Array:
     may_pay=lambda root: root.dtype.itemsize == 2,
 )
 def sum_of_rows(m: Match) -> Guess:
-    """The gradient of a bias in half precision, which XLA would widen and then add on one thread."""
+    """The gradient of a bias in half precision, which XLA widens and then adds slowly."""
     [x], axes = m.result.given, m.result.params["axes"]
     counts = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
-    if not axes:
-        return None
     is_half = x.dtype in (jnp.bfloat16, jnp.float16) and not sharding.is_sharded([x.atom.aval])
-    return (Tiling(counts), x.shape) if is_half and counts[-1] == 1 < max(counts) else None
+    return (Tiling(counts), x.shape) if is_half and axes and counts[-1] == 1 < max(counts) else None
 
 
 @fusion

@@ -166,7 +166,7 @@ def _example(x: jax.Array) -> jax.Array:
     return bind(attention_p, spec, resolve(None), x, x[:, :1], x[:, 1:2])[0]
 
 
-# With fewer scores, XLA's few loops cost less than a call, unless they must transpose a large cache.
+# With fewer scores, XLA's few loops cost less than a call, unless they transpose a large cache.
 _FEW_SCORES, _FEW_BYTES = 4096, 128 << 10
 # With fewer in each head, most of the kernel's time goes to setting heads up.
 _TINY_HEAD = 32

@@ -84,7 +84,8 @@ class Worker {
     const int64_t later = i + kLead * rounds;
     const Tokens next = panel_at(plan_, head + is_last * (later / panels), later % panels);
     fetch(as_typed(plan_.dq), plan_.q, queries);
-    fetch(plan_.q, plan_.q, next), fetch(plan_.dout, plan_.out, next), fetch(plan_.out, plan_.out, next);
+    fetch(plan_.q, plan_.q, next), fetch(plan_.dout, plan_.out, next),
+        fetch(plan_.out, plan_.out, next);
 
     const int64_t left = (panels - 1 - i) / rounds, shares = std::min(kLast, panels / rounds);
     if (left >= shares) return;

@@ -71,7 +71,8 @@ class Worker {
   Tokens keys_of(const Task& task) const {
     Tokens keys{task.head * plan_.sharers, plan_.keys, 0};
     for (int64_t i = 0; i < task.count; ++i) {
-      const Tokens seen = within_window(plan_, panel_at(plan_, task.head, task.first + i), all_keys());
+      const Tokens seen =
+          within_window(plan_, panel_at(plan_, task.head, task.first + i), all_keys());
       keys.begin = std::min(keys.begin, seen.begin / kKeys * kKeys);
       keys.end = std::max(keys.end, seen.end);
     }
@@ -96,7 +97,8 @@ class Worker {
     for (int64_t i = 0; i < task.count; ++i)
       prefetch(ahead_, plan_, plan_.out, plan_.out, panels_[i]->queries, plan_.value_depth);
     for (int64_t i = 0; i < next.count; ++i)
-      prefetch(ahead_, plan_, plan_.q, plan_.q, panel_at(plan_, next.head, next.first + i), plan_.depth);
+      prefetch(ahead_, plan_, plan_.q, plan_.q, panel_at(plan_, next.head, next.first + i),
+               plan_.depth);
     fetch_tile(later, later.begin);
   }
 
