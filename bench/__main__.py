@@ -87,8 +87,6 @@ def _arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {args.rounds}")
-    if args.keep_memory and "models" in args.suite:
-        parser.error("--keep-memory is not for the models, which are timed both ways")
     if not {"jnp", "xla"} & set(args.against):
         parser.error("--against must include jnp or xla, to check the results with")
     return args
@@ -184,7 +182,6 @@ def main() -> None:
         jax.config.update("jax_num_cpu_devices", data_parallel.DEVICES)
     if args.no_huge_pages:
         machine.disable_huge_pages()
-    _cpu.recycle_buffers(args.keep_memory)
     with_torch = bool({"ops", "layers", "models"} & set(args.suite)) and "torch" in args.against
     with_torch &= TorchPeer.is_installed()
     torch = TorchPeer("cpu" if jax.default_backend() == "cpu" else "cuda") if with_torch else None
@@ -193,6 +190,8 @@ def main() -> None:
         if not (jobs := _jobs(args, torch)):
             raise SystemExit("No case matches these filters.")
         for suite, job in _with_progress(jobs):
+            # Models and programs are timed both with and without kept memory.
+            _cpu.recycle_buffers(args.keep_memory and suite not in ("models", "programs"))
             for row in job():
                 run.setdefault(suite, []).append(row)
                 _save(run, args.out)

@@ -12,7 +12,7 @@ from jaxgrad._rewrite.candidate import Candidate, traced_in
 from jaxgrad._rewrite.canonical import Graph
 from jaxgrad.ops.primitive import introduce_primitives
 
-# So many equations may lie between the results of a candidate that cannot go at the first.
+# A candidate that cannot stand at its first result is moved over at most this many equations.
 _MOST_BETWEEN = 512
 
 

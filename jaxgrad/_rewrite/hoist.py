@@ -29,7 +29,7 @@ _SUMS = frozenset({"add", "add_any"})
 _LEAST_STEPS = 4
 # XLA compiles a loop of smaller products whole, and one with more rows runs well as it is.
 _LEAST_WEIGHTS, _MOST_ROWS = 1024, 256
-# Up to so many rows are multiplied as quickly by weights in either layout.
+# With up to this many rows, a product is equally quick for either layout of its weights.
 _FEW_ROWS = 4
 
 

@@ -26,7 +26,8 @@ UNFUSED = frozenset(
     | {"all_gather", "all_to_all", "ppermute", "psum", "psum_invariant", "reduce_scatter"}
 )
 _RENAMES = frozenset({"checked_ids", "name", "pvary", "reshape", "squeeze", "stop_gradient"})
-# The inputs of their bodies are their last operands. In any other, any may be any.
+# Primitives whose last operands are, in order, the inputs of their bodies. For any other primitive
+# with a body, we assume that any operand may reach any input.
 _PAIRED = CONTROL_FLOW | {"shard_map"}
 _NO_CALLS = _PAIRED | {"reduce", "reduce_window"}
 

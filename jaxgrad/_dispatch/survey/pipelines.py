@@ -10,7 +10,7 @@ _ELEMENTWISE = frozenset(
     {"add", "convert_element_type", "div", "erf", "exp", "integer_pow", "logistic", "max", "mul"}
     | {"neg", "sub", "tanh"}
 )
-# From so many channels on, minimal filtering saves more than the pipeline does.
+# With this many input channels, our convolution gains more than XLA does by fusing the pooling.
 _MANY_INPUTS = 12
 
 

@@ -6,7 +6,7 @@ from jaxgrad._core.neighbours import Place
 from jaxgrad._dispatch import faults
 from jaxgrad._dispatch.survey.flow import CONTROL_FLOW, SLICES, Array, Flow, Kind, Step
 
-# These make a broadcast of broadcasts.
+# If all the operands of one of these are broadcasts, XLA treats its result as a broadcast too.
 _SCALES = frozenset({"add", "add_any", "convert_element_type", "div", "mul", "neg"})
 # An array is sliced if no more than one element in this many is read.
 _SMALL_PART = 4

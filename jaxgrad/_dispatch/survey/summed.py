@@ -7,7 +7,7 @@ from jaxgrad._core.neighbours import Summed
 from jaxgrad._dispatch.survey.flow import SLICES, Array, Flow, Kind, Step
 
 _SUMS = frozenset({"reduce", "reduce_sum", "reduce_window_sum"})
-# After these, the outermost axis may be another.
+# Primitives that may change which axis of an array is the outermost.
 _MOVES = SLICES | {"gather", "reshape", "transpose"}
 # XLA:CPU runs a smaller sum on one thread.
 _THREADED_SUM = 4096

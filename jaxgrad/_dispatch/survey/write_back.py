@@ -20,14 +20,14 @@ class WriteBack:
         self._bits: dict[int, int] = {}
         unrolled = [body for body in flow.bodies if body.step.eqn.params.get("unroll", 1) != 1]
 
-        # The sizes of an array and of all that it may be computed from.
+        # For each array, its own size and those of all the arrays that it may be computed from.
         self._reads = reads = dict.fromkeys(flow.inputs, _OUTSIDE * is_part)
         reads |= {array: _ANY_SIZE for body in unrolled for array in body.inputs}
         for array in flow.arrays:
             own = reads.get(array, 0) | self._bit(array.size)
             reads[array] = own | _union(reads[source] for source in array.sources)
 
-        # The sizes of the arrays that it may be written into.
+        # For each array, the sizes of the arrays that it may be written into in place.
         self._updates = updates = dict.fromkeys(flow.arrays, 0)
         for step in flow.steps:
             if step.name in _UPDATES or step.name.startswith("scatter"):

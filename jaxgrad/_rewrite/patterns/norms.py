@@ -33,7 +33,7 @@ from jaxgrad._rewrite.patterns.activations import rectified
 from jaxgrad.ops.epilogue import Epilogue
 from jaxgrad.ops.norm.primitives import Normalization, gradients, normalize
 
-_NEARBY = 16  # So many small nodes may lie between a sum of squares and its root.
+_NEARBY = 16  # At most this many small nodes lie between a sum of squares and its root.
 
 
 # ---- What stands in

@@ -13,7 +13,7 @@ _FEW_OUTPUTS = 8
 _TINY_MAP = 4
 # The XLA version has a product for each tap.
 _FEW_TAPS = 25
-# Below this, those terms take less time than a kernel's set-up and its stages.
+# On fewer bytes than this, a product for each tap takes less time than a kernel's set-up.
 _SMALL_STENCIL_BYTES = 64 << 10
 # Inside a loop XLA's convolution is so slow that it wins only if the loop is compiled whole.
 _TINY_LOOP_BYTES = 2 << 10

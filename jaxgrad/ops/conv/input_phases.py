@@ -13,7 +13,7 @@ from jaxgrad.ops.conv.primitives import conv_filter_grad_p, conv_p
 from jaxgrad.ops.conv.spec import Convolution, Taps
 from jaxgrad.ops.primitive import bind
 
-# So many fill half of the widest vector.
+# Fewer input channels than this leave over half of the widest vector idle.
 _FEW_CHANNELS = 8
 # With a shorter stride, the copy of x costs more than it saves.
 _LONG_STRIDE = 4

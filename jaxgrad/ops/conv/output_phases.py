@@ -18,9 +18,9 @@ from jaxgrad.ops.conv.spec import Convolution, Taps
 
 Kernel = Callable[..., list[jax.Array]]
 
-# So many fill half of the widest vector.
+# Fewer output channels than this leave over half of the widest vector idle.
 _FEW_OUTPUTS = 8
-# With so many, the kernel has few products for each, and moving y afterwards costs less.
+# With this many phases the kernel has few products in each, so rearranging y afterwards is cheaper.
 _MANY_PHASES = 16
 
 

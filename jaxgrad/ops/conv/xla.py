@@ -16,7 +16,7 @@ from jaxgrad.ops.conv.spec import Convolution
 # Past this, a term for each tap takes too long to compile.
 _MOST_TAPS = 128
 
-# Each takes one batch axis, and a filter with none.
+# An XLA version of a convolution. It takes maps with one batch axis, and a filter with none.
 Version = Callable[[Convolution, jax.Array, jax.Array], jax.Array]
 
 

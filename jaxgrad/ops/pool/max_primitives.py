@@ -47,11 +47,11 @@ def _pool_grad_call(spec: Maxima, dout: Any, indices: Any) -> KernelCall:
 
 # ---- When the kernel wins
 
-# Its lanes hold channels, or else whole maps. With fewer, XLA is quicker on small windows.
+# The kernel's lanes hold channels, or else whole maps. If few are filled, XLA wins small windows.
 _FEW_LANES, _SMALL_WINDOW = 8, 27
 # XLA takes the maximum of a few rows of this many channels at the memory's speed.
 _WIDE_ROW, _FEW_ROWS = 64, 4
-# And of this many, where each row is read more than once.
+# Where windows overlap, so that each row is read more than once, this many channels are enough.
 _VECTOR = 16
 
 

@@ -20,7 +20,7 @@ from jaxgrad._core.sums import padded
 from jaxgrad._native.call import accumulator
 from jaxgrad.ops.pool.windows import Maxima, Windows, along_every_axis
 
-# So many steps are written out, which XLA fuses into one loop. More are a loop of their own.
+# A window of up to this many elements is unrolled, so that XLA fuses it. A larger one is a loop.
 _FEW_STEPS = 27
 
 
@@ -90,7 +90,7 @@ def _along(best: _Best, axis: int, w: Windows, dilation: int, as_xla: bool) -> _
         if w.window:
             xp, o = w.positions(w.count)
             start = o * w.stride - w.pad_low
-            # Only XLA's rule reads padding, and one element of it does as much as many.
+            # Only XLA's rule for ties looks at padding, and one element of it stands for all.
             first = xp.maximum(start, -1) if as_xla else first + (start - first) % dilation
             end = xp.minimum(start + w.window, w.size + 1)
             first, taps = xp.minimum(first, w.size), jax.core.min_dim(taps, w.size + 2)

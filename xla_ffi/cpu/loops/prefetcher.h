@@ -17,7 +17,7 @@ class Prefetcher {
 
   void add(const Typed& array, const Extent& block);
 
-  // So many multiply-adds are about to be done.
+  // Fetches the share that goes with `work` multiply-adds, which are about to be done.
   void advance(int64_t work) {
     if (next_ < size_ && (credit_ += work) >= pace_) issue();
   }

@@ -88,7 +88,7 @@ struct MatrixProduct {
 
 void add_products(const MatrixProduct& product);
 
-// So many multiply-adds take about as long as moving a byte.
+// This many multiply-adds take about as long as moving a byte.
 inline constexpr int64_t kProductsPerByte = 4;
 
 #if defined(__AVX512BW__) || defined(__aarch64__)
@@ -96,7 +96,7 @@ inline constexpr int kRegistersForSums = 27;
 #else
 inline constexpr int kRegistersForSums = 12;
 #endif
-// With so many vectors of outputs, six rows fit.
+// The vectors in a row of sums, such that six rows fit in the registers.
 inline constexpr int kPanelWidth = kRegistersForSums / 6;
 
 }  // namespace jaxgrad::cpu::JAXGRAD_ISA
