@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from jaxgrad._base.tracing import type_of, without_dead_code
 from jaxgrad._core import sharding
 from jaxgrad._dispatch.decision import has_kernel_for
 from jaxgrad._dispatch.rewritten import calls_in
-from jaxgrad._rewrite.canonical import Node, Shape, View
+from jaxgrad._rewrite.canonical import Graph, Node, Shape, View
 from jaxgrad._rewrite.match import Found
 from jaxgrad._rewrite.pattern import Miss, Pattern, applying, neutral_settings, pullback
 
@@ -71,6 +71,15 @@ class Candidate:
         )
         others = (x for m in found.matches for x in m.others)
         return cls(gradients, found.spec, (*inputs, *others), results, nodes)
+
+    def with_twins(self, graph: Graph) -> "Candidate":
+        """Also gives the later nodes that compute its results again. XLA would have merged them,
+        and cannot once only the first is ours."""
+        twins = [graph.twins_of(node) for node in self.results]
+        if all(len(own) == 1 for own in twins):
+            return self
+        f = _Repeating(self.f, tuple(map(len, twins)))
+        return replace(self, f=f, results=tuple(node for own in twins for node in own))
 
     @functools.cached_property
     def operands(self) -> list[Node]:
@@ -126,6 +135,15 @@ class Candidate:
         operands = tuple(self.inputs[i or 0].reshaped(x.shape) for i, x in read)
         results = tuple(View(self.results[i or 0], y.shape) for i, y in written)
         return Applied(eqn.primitive, eqn.params["spec"], operands, results)
+
+
+@dataclass(frozen=True)
+class _Repeating:
+    f: Callable[..., Any]
+    counts: tuple[int, ...]  # For each result.
+
+    def __call__(self, *args: Any) -> list[jax.Array]:
+        return [y for y, n in zip(self.f(*args), self.counts, strict=True) for _ in range(n)]
 
 
 @dataclass(frozen=True)

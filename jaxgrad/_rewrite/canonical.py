@@ -50,7 +50,7 @@ _MOST_TERMS = 6  # A longer sum stays a chain, since its terms are tried in ever
 _MOST_TWINS = 8  # Only so many equations with equal operands are compared, as slices of one array.
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)  # A repr would spell out the whole graph.
 class Node:
     """One value of the jaxpr. It has no name if it is an input, or closed to patterns."""
 

@@ -240,6 +240,6 @@ class _Loop:
             sums[dot.outvars[0]] = dot.primitive.bind(
                 a, b, **dot.params | {"dimension_numbers": numbers}
             )
-        for carry, term in self.totals.items():
-            finals[carry] = given[carry] + self._evaluate([term], sums)[0]
+        totals = zip(self.totals, self._evaluate([*self.totals.values()], sums), strict=True)
+        finals |= {carry: given[carry] + total for carry, total in totals}
         return [*(finals[carry] for carry in self.carries), *(ys[id(y)] for y in self.ys)]

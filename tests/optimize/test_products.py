@@ -73,6 +73,14 @@ def test_what_follows_it_is_fused(f, epilogue):
     assert specs(with_vjp(f), X, X, W, B)
 
 
+def test_a_product_that_is_written_twice_runs_once():
+    def f(x, w):
+        return jnp.sin((x @ w).T), jnp.cos((x @ w).T)
+
+    names = [eqn.primitive.name for eqn in checked(f, X, W)]
+    assert names.count("jaxgrad_product") == 1 and "dot_general" not in names
+
+
 def test_a_product_does_not_read_past_the_result_of_attention():
     def f(q, k, v, w):
         weights = jax.nn.softmax(jnp.einsum("qhd,khd->hqk", q, k))

@@ -18,6 +18,7 @@ from jaxgrad._rewrite.candidate import Candidate
 from jaxgrad._rewrite.canonical import Node, View
 from jaxgrad._rewrite.find import Candidates, layer_at
 from jaxgrad._rewrite.patterns.activations import is_built_anyway, rectified
+from jaxgrad._rewrite.patterns.chains import along
 from jaxgrad.ops.epilogue import Epilogue
 from jaxgrad.ops.primitive import bind
 from jaxgrad.ops.product import Product, multiplies_pairs, product_p, product_xla
@@ -31,6 +32,8 @@ _THIN, _SMALL_WORK = 32, 1 << 24
 _NARROW_WEIGHTS = 128 * 128
 # Before 0.11, XLA:CPU multiplies half precision by way of copies in float32.
 _XLA_WIDENS = jax.__version_info__ < (0, 11)
+# Before 0.12, it is slow on a transposed first operand, and on what surrounds a bfloat16 product.
+_XLA_TRANSPOSES = jax.__version_info__ < (0, 12)
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,11 @@ def _is_slow(m: _Matrices, dtype: Any) -> bool:
     is_gradient, is_narrow = m.spec.transposed[0], terms * columns <= _NARROW_WEIGHTS
     if is_gradient and terms <= _FEW:
         return False
-    is_quicker_in_halves = _XLA_WIDENS or (dtype == jnp.bfloat16 and multiplies_pairs())
-    return is_small or is_narrow or is_gradient or (dtype != jnp.float32 and is_quicker_in_halves)
+    if is_small or is_narrow or (is_gradient and rows * columns <= _NARROW_WEIGHTS):
+        return True
+    if dtype != jnp.float32 and _XLA_WIDENS:
+        return True
+    return _XLA_TRANSPOSES and (is_gradient or (dtype == jnp.bfloat16 and multiplies_pairs()))
 
 
 def _asks_for_bfloat16(dot: Node) -> bool:
@@ -100,14 +106,15 @@ def product(found: Candidates, dot: Node) -> list[Candidate] | None:
     (summed, _), _ = dot.params["dimension_numbers"]
     terms = math.prod(dot.given[0].shape[a] for a in summed)
     # By attention, or by a resize.
-    is_taken = dot in found.claimed or any(other.primitive for other in found.at.get(dot, ()))
+    is_taken = dot in found.claimed or any(other.f is along for other in found.at.get(dot, ()))
     if is_taken or dot.size * terms < _LEAST_WORK or terms == 1:
         return None
     is_plain = precision is None or isinstance(precision, tuple)
     is_plain &= all(x.dtype in NARROW and not x.is_mask for x in nodes)
     if not is_plain or sharding.is_sharded(x.atom.aval for x in nodes):
         return None
-    return axes.with_axes_of(dot.shape, functools.partial(_candidates, found, dot))
+    own = axes.with_axes_of(dot.shape, functools.partial(_candidates, found, dot))
+    return [candidate.with_twins(found.graph) for candidate in own or ()]
 
 
 def _peeled(found: Candidates, given: Input) -> Input:
@@ -128,8 +135,8 @@ def _peeled(found: Candidates, given: Input) -> Input:
 def _candidates(found: Candidates, dot: Node, layout: Layout) -> list[Candidate] | None:
     (summed, _), (batch, _) = dot.params["dimension_numbers"]
     first, parts = dot.given[0].shape, axes.apart(layout, dot.shape)
-    along = [{Axis(-1 - a, first[a]): 1} if first[a] > 1 else {} for a in summed]
-    split, shared = len(first) - len(summed), [*along, *parts[: len(batch)]]
+    terms = [{Axis(-1 - a, first[a]): 1} if first[a] > 1 else {} for a in summed]
+    split, shared = len(first) - len(summed), [*terms, *parts[: len(batch)]]
     frees = parts[len(batch) : split], parts[split:]
     written = [factor_of(dot, i, shared, free) for i, free in enumerate(frees)]
     pair, y = [_peeled(found, x) for x in written], dot
