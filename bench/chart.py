@@ -1,6 +1,5 @@
 """Draws whole models beside their peers, and each family's share of the memory limit."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,7 +26,7 @@ def draw_models(rows: Sequence[Row], title: str, path: Path) -> None:
     """Training steps. Each bar starts at `jax.jit`, and one that is slower points down."""
     steps = [row for row in rows if row["pass"] == "training"]
     steps.sort(key=lambda row: row["seconds"]["jaxgrad.jit"] / row["seconds"]["jax.jit"])
-    figure = Figure(figsize=(10, 3.1), layout="constrained")
+    figure = Figure(figsize=(max(6, 0.62 * len(steps)), 3.6), layout="constrained")
     axes = figure.subplots()
     for slot, name in enumerate(("jaxgrad.jit", "enable", "torch")):
         gains = {i: g for i, row in enumerate(steps) if (g := speedup(row, name, "jax.jit"))}
@@ -35,15 +34,15 @@ def draw_models(rows: Sequence[Row], title: str, path: Path) -> None:
             label, colour = _MODEL_BARS[name]
             places, heights = [i + 0.3 * (slot - 1) for i in gains], [g - 1 for g in gains.values()]
             bars = axes.bar(places, heights, 0.28, bottom=1, label=label, color=colour)
-            axes.bar_label(bars, [f"{g:.{int(g < 9.95)}f}" for g in gains.values()], fontsize=8)
+            axes.bar_label(bars, [f"{g:.{int(g < 9.95)}f}" for g in gains.values()], fontsize=7)
     axes.axhline(1, color=_BARS["jnp"][1], label="jax.jit")
     axes.set(yscale="log", ylabel="training speed over jax.jit")
     axes.set_ylim(axes.get_ylim()[0] * 0.85, axes.get_ylim()[1] * 1.1)
     axes.yaxis.set(
         major_locator=LogLocator(2), major_formatter="{x:g}×", minor_locator=NullLocator()
     )
-    names = [re.sub(r" (?=\w{5})|(?<=Net)(?=V3|1)|(?<=Xt)", "\n", row["case"]) for row in steps]
-    axes.set_xticks(range(len(steps)), names, fontsize=8)
+    names = [row["case"] for row in steps]
+    axes.set_xticks(range(len(steps)), names, fontsize=8, rotation=25, ha="right")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=4, loc="upper right")
     figure.suptitle(title, fontsize=7, wrap=True)
@@ -51,8 +50,10 @@ def draw_models(rows: Sequence[Row], title: str, path: Path) -> None:
 
 
 def draw_ops(rows: Sequence[Row], title: str, path: Path) -> None:
-    families = by_family([row for row in rows if row["bytes"] > LARGE_BYTES and not row["extra"]])
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    """The main shapes, or all of them where there are none, as when they were drawn."""
+    large = [row for row in rows if row["bytes"] > LARGE_BYTES and "limit" in row["seconds"]]
+    families = by_family([row for row in large if not row["extra"]] or large)
+    figure = Figure(figsize=(8, 1.2 + 0.5 * len(families)), layout="constrained")
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for axes, direction in zip(panels, ("forward", "backward"), strict=True):
         for slot, (name, (label, colour)) in enumerate(_BARS.items()):

@@ -89,6 +89,41 @@ def _dense(draw: Draw) -> Case:
     return cases.conv(shape, (3, 3), draw.random() < 0.67, outputs=outputs)
 
 
+def _depthwise(draw: Draw) -> Case:
+    rank, stride = draw.choice([1, 2, 2, 2, 2, 3]), draw.choice([1, 1, 2])
+    taps = (draw.choice([3, 3, 5, 7]) if rank < 3 else 3,) * rank
+    batch, *rest = draw.maps(rank, True)
+    # XLA takes seconds over the gradient of a full batch.
+    return cases.conv((-(-batch // 4), *rest), taps, draw.random() < 0.67, stride=stride)
+
+
+def _max_pool(draw: Draw) -> Case:
+    draw.dtype = F32
+    window, stride = draw.choice([(2, 2), (2, 2), (3, 2), (3, 2), (3, 1), (5, 1)])
+    padding = draw.choice([0, (window - 1) // 2]) * (window > stride)
+    shape = draw.maps(draw.choice([1, 2, 2, 2, 3]), True)
+    return cases.max_pool(shape, window, stride, padding, draw.random() < 0.5)
+
+
+def _interpolate(draw: Draw) -> Case:
+    draw.dtype = F32
+    mode = draw.choice(["bilinear", "bilinear", "trilinear", "nearest-exact"])
+    rank, factor = 3 if mode == "trilinear" else 2, draw.choice([0.5, 0.7, 1.5, 2, 2, 3])
+    batch, channels, *sizes = draw.maps(rank, False, max(factor, 1) ** rank)
+    if mode == "nearest-exact":  # With odd extents, no result lies halfway between two inputs.
+        sizes = [n | 1 for n in sizes]
+    size = tuple(round(n * factor) for n in sizes)
+    return cases.interpolate((batch, channels, *sizes), size, mode, draw.random() < 0.5)
+
+
+def _edges(draw: Draw) -> Case:
+    edges, width = draw.batched(draw.between(8, 256))
+    nodes = -(-edges // draw.between(2, 50))
+    if draw.random() < 0.5:
+        return cases.messages((nodes, width), (edges, 1), draw.dtype)
+    return cases.segment_sum((edges, width), nodes, draw.choice(["sorted", "random"]), draw.dtype)
+
+
 _KINDS: tuple[Callable[[Draw], Case], ...] = (
     _tile,
     _repeat,
@@ -98,6 +133,10 @@ _KINDS: tuple[Callable[[Draw], Case], ...] = (
     _pool,
     _dense,
     _dense,
+    _depthwise,
+    _max_pool,
+    _interpolate,
+    _edges,
 )
 _ROUNDS = 12
 

@@ -220,6 +220,21 @@ def models_table(rows: Sequence[Row]) -> str:
     return table(header, [*lines, [*means, "", "", "", ""]])
 
 
+def kinds_table(rows: Sequence[Row]) -> str:
+    """The models of one pass under `enable()`, as a mean and a range for each kind."""
+
+    def cell(group: list[Row], peer: str) -> str:
+        ratios = sorted(ratio for row in group if (ratio := speedup(row, "enable", peer)))
+        spread = f" ({_times(ratios[0])} to {_times(ratios[-1])})" if len(ratios) > 1 else ""
+        return _times(mean_speedup(group, "enable", peer)) + spread
+
+    lines = (
+        [kind, *(cell([r for r in rows if r["kind"] == kind], p) for p in ("jax.jit", "torch"))]
+        for kind in dict.fromkeys(row["kind"] for row in rows)
+    )
+    return table([rows[0]["pass"], "vs jax.jit", "vs PyTorch"], lines)
+
+
 def scaling_table(rows: Sequence[Row]) -> str:
     lines = (
         [
@@ -287,7 +302,7 @@ def render(run: Run) -> str:
     parts += [against_jnp(run[s]) for s in ("programs", "steps", "overhead") if run.get(s)]
     for kind in ("training", "inference"):
         if rows := [row for row in run.get("models", ()) if row["pass"] == kind]:
-            parts.append(models_table(rows))
+            parts += [models_table(rows), kinds_table(rows)]
     if run.get("optimized"):
         parts.append(optimized_table(run["optimized"]))
     if run.get("scaling"):

@@ -13,7 +13,7 @@ import numpy as np
 import jaxgrad
 from bench import arithmetic, timing
 from bench.inputs import noise
-from bench.models.sizes import MODELS, RATE
+from bench.models.sizes import KINDS, MODELS, RATE
 from bench.torch_peer import TorchPeer
 from jaxgrad._rewrite.program import rewrite
 
@@ -52,6 +52,7 @@ def _measure_call(
     name: str, training: bool, f: Any, args: Any, torch: TorchPeer | None, rounds: int
 ) -> dict[str, Any]:
     row: dict[str, Any] = {"case": name, "pass": "training" if training else "inference"}
+    row["kind"] = next(kind for kind, models in KINDS.items() if name in models)
     programs: dict[str, Any] = {}
     row["compile_seconds"] = {}
     for key, jit in (("jax.jit", jax.jit), ("jaxgrad.jit", jaxgrad.jit)):
