@@ -1,6 +1,7 @@
 """Lowers a traced program, and gives a row for each op of ours in it and for each near miss."""
 
 import functools
+import re
 import sysconfig
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from jaxgrad._dispatch import lowering, rewritten
 from jaxgrad._dispatch.decision import Route
 from jaxgrad._dispatch.rewritten import rewritten_p
 from jaxgrad._explain import misses
+from jaxgrad._explain.repeats import Values
 from jaxgrad._explain.report import Finding, Row
 from jaxgrad._rewrite.program import Rewrite
 from jaxgrad.ops.primitive import COMPOSITES
@@ -82,7 +84,7 @@ def _lowered(
 ) -> Iterator[tuple[JaxprEqn, JaxprEqn, Any, Route, bool]]:
     """Pairs our equations with what was recorded for them, in the order of lowering."""
     routes: dict[Any, Route] = {}  # A function called twice is lowered once.
-    for eqn, sources, holder in _own_equations(jaxpr, (source_info_util.current(),)):
+    for eqn, sources, holder in _own_equations(jaxpr, (source_info_util.current(),), Values()):
         op = OPS[eqn.primitive].name, eqn.params["spec"], eqn.params["implementation"]
         pending = record.get((*op, *(x.aval for x in _read_by(eqn))))
         if not pending:  # It is in a branch for another platform.
@@ -95,26 +97,31 @@ def _lowered(
 
 
 def _own_equations(
-    jaxpr: Jaxpr, callers: tuple[Any, ...], in_library: bool = False
+    jaxpr: Jaxpr, callers: tuple[Any, ...], values: Values, in_library: bool = False
 ) -> Iterator[tuple[JaxprEqn, tuple[Any, ...], JaxprEqn | None]]:
     """Our equations at any depth, each with the sources that lead to it, innermost first, and with
-    the equation in which the rewrite put it."""
+    the equation in which the rewrite put it. The rewrite's repeats of a call are left out."""
     for eqn in jaxpr.eqns:
         sources = callers if in_library else (eqn.source_info, *callers)
+        is_library = in_library or tracing.calls_library_op(eqn)
+        values.add(eqn)
         if eqn.primitive in OPS:
             yield eqn, sources, None
         elif eqn.primitive is rewritten_p:
-            yield from ((call.eqn, sources, eqn) for call in rewritten.calls_in(eqn.params["ours"]))
+            with values.inlined(eqn, ours := eqn.params["ours"].jaxpr):
+                new = filter(values.add, ours.eqns)
+                yield from ((own, sources, eqn) for own in new if own.primitive in OPS)
+        elif eqn.primitive.name == "jit":
+            with values.inlined(eqn, called := eqn.params["jaxpr"].jaxpr):
+                yield from _own_equations(called, sources, values, is_library)
         elif eqn.primitive in COMPOSITES:
             with eqn.ctx.manager, tracing.allowing_types(x.aval for x in eqn.invars):
                 expand = functools.partial(COMPOSITES[eqn.primitive], **eqn.params)
                 body = jax.make_jaxpr(expand)(*(x.aval for x in eqn.invars))
-            yield from _own_equations(body.jaxpr, sources, True)
+            yield from _own_equations(body.jaxpr, sources, Values(), True)
         else:
             for inner in jaxprs_in_params(eqn.params):
-                yield from _own_equations(
-                    inner, sources, in_library or tracing.calls_library_op(eqn)
-                )
+                yield from _own_equations(inner, sources, Values(), is_library)
 
 
 def _read_by(eqn: JaxprEqn) -> list[Any]:
@@ -160,10 +167,10 @@ def _row(
 
 
 def _layer(sources: Sequence[Any]) -> str:
-    """The named scopes that lead to an equation, without the transformations between them."""
+    """The named scopes that lead to an equation, but for ours, private ones and einsum's."""
     entries = (entry for source in reversed(sources) for entry in source.name_stack.stack)
     names = (entry.name for entry in entries if type(entry).__name__ == "Scope")
-    return "/".join(name for name in names if not name.startswith("jaxgrad"))
+    return "/".join(name for name in names if not re.match("jaxgrad|_|.*->", name))
 
 
 def _source_line(sources: tuple[Any, ...]) -> str:

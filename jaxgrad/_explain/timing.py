@@ -42,6 +42,9 @@ _CLEAR_LEAD, _FEWEST_ROUNDS = 1.5, 3
 # The multiply-add loop takes about ten milliseconds for these.
 _PEAK_ROUNDS = 1_000_000
 
+# The kernel that only moves bytes takes so many operands, and as many results.
+_LIMIT_BUFFERS = 4
+
 # A step that takes this long is past the effect of what ran before it.
 _LONG_SECONDS = 0.1
 
@@ -92,6 +95,11 @@ def _best_peak_rate() -> float:
     return max(peak_rate() for _ in range(_TURNS))
 
 
+def _largest(arrays: Sequence[Any]) -> list[Any]:
+    """As many as the limit's kernel takes. Without the others, it is still a limit."""
+    return sorted(arrays, key=lambda x: -x.size * x.dtype.itemsize)[:_LIMIT_BUFFERS]
+
+
 def time_alone(
     primitive: Primitive,
     spec: Any,
@@ -104,9 +112,9 @@ def time_alone(
     programs = [lambda *xs: primitive.bind(*xs, spec=spec, implementation=implementation)]
     backend = backends.backend_for(platform)
     if not isinstance(backend, str) and has_kernel_for(operands[0].dtype, computes=False):
-        sides = (tuple(map(Buffer.like, side)) for side in (operands, results))
-        moves = KernelCall("limit_v1", *sides)  # type: ignore[arg-type]
-        programs.append(lambda *xs: moves.emit("limit", backend, xs))
+        reads, writes = (tuple(map(Buffer.like, _largest(side))) for side in (operands, results))
+        moves = KernelCall("limit_v1", reads, writes)
+        programs.append(lambda *xs: moves.emit("limit", backend, _largest(xs)))
 
     device = jax.local_devices(backend=platform)[0]
     with jax.core.eval_context(), jax.set_mesh(None), jax.default_device(device):

@@ -10,12 +10,13 @@ from jax import lax
 import jaxgrad
 from jaxgrad._core.rules import Runs
 from jaxgrad._dispatch import decision
-from jaxgrad._explain import timing
+from jaxgrad._explain import rows, timing
 from jaxgrad._native import backends
 from tests.support.catalogue import compiled, each_case, gradient
 from tests.support.harness import custom_calls, noise
 
 X, ROW = noise((64, 48)), noise((48,))
+ON_CPU = jax.default_backend() == "cpu"
 
 
 def next_line():
@@ -33,6 +34,16 @@ def test_the_rows_are_the_calls_of_the_compiled_program(case, implementation):
     assert sorted(row.op for row in report if row.implementation == "kernel") == sorted(called)
     assert len(report) >= 2
     assert all((row.strategy is None) == (row.implementation == "xla") for row in report)
+
+
+@each_case
+def test_every_op_can_be_timed_beside_its_limit(case, monkeypatch):
+    monkeypatch.setattr(timing, "_TURN_SECONDS", 0)
+    with jaxgrad.default_implementation("kernel" if case.has_cuda or ON_CPU else "xla"):
+        listed = rows.listed(jax.jit(gradient(case.ours)).trace(*case.args))
+    timed = [timing.time_alone(*alone) for _, alone in listed]
+    assert len(timed) >= 2 and all(row["seconds"] > 0 for row in timed)
+    assert not ON_CPU or all(row["limit_seconds"] > 0 for row in timed)
 
 
 def test_it_follows_the_rule_that_lowering_uses(monkeypatch):
