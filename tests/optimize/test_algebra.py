@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxgrad
-from tests.optimize.checks import assert_equivalent, assert_layer_is_absorbed, layers_in
+from tests.optimize.checks import assert_equivalent, assert_layer_is_absorbed, backward, layers_in
 from tests.support.harness import noise, with_vjp
 from tests.support.layers import attention, band, normalized
 
@@ -188,6 +188,27 @@ def test_attention_is_found_with_its_gradients(name):
 
 def test_a_bias_gets_its_gradient_and_frozen_values_get_none():
     assert_layer_is_absorbed("attention", lambda q, bias: attention(q, K, V, bias), Q, BIAS)
+
+
+def scaled_first(x, w, b):
+    """As flax writes it, so that no array is ever only normalized."""
+    return (x - x.mean(-1, keepdims=True)) * (lax.rsqrt(x.var(-1, keepdims=True) + 1e-3) * w) + b
+
+
+ENDS = {
+    "a norm": ("norm", NORMS["by its deviation"], (X, W, B)),
+    "a norm that scales first": ("norm", scaled_first, (X, W, B)),
+    "attention": ("attention", ATTENTIONS["jax.nn's, with everything"], (Q, K, V)),
+    "attention with dropout": ("attention", ATTENTIONS["with dropout"], (Q, K, V)),
+}
+
+
+@pytest.mark.parametrize("name", ENDS)
+def test_a_layer_is_found_where_its_result_is_squared_or_never_read(name):
+    kernel, f, args = ENDS[name]
+    squared = jax.value_and_grad(lambda args: (f(*args) ** 2).mean())
+    assert layers_in(squared, args) == [kernel, f"{kernel}_grad"]
+    assert layers_in(backward(f), noise(args[0].shape, seed=9), *args) == [kernel, f"{kernel}_grad"]
 
 
 def with_weights(q, k, v):

@@ -89,6 +89,23 @@ class Region:
             if self._take(node := heapq.heappop(pending)[2], admit, {}) or node in self._unplaced:
                 visit(node)
 
+    def place(self, layout: Layout, admit: Admit) -> None:
+        """Gives this layout to the nodes of its size whose own no reader has told."""
+        for node in sorted(self._unplaced - self.values.keys(), key=lambda node: node.position):
+            if node.size == axes.size_of(layout):
+                self._take(node, admit, layout)
+
+    def after(self, starts: Iterable[Node]) -> set[Node]:
+        """The nodes in it that follow from any of these, and these themselves."""
+        found = set(starts)
+        for node in sorted(self.values, key=lambda node: node.position):
+            if any(x.node.source in found for x in node.operands):
+                found.add(node)
+        return found
+
+    def forget(self, nodes: Collection[Node]) -> None:
+        self.values = {node: x for node, x in self.values.items() if node not in nodes}
+
     def equal_to(self, polynomial: Polynomial, varying: Iterable[Axis]) -> list[Node]:
         """The nodes that hold it along just these axes."""
         wanted = set(varying)

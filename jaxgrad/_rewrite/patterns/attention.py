@@ -146,7 +146,7 @@ def attention(found: Candidates, node: Node) -> list[Candidate] | Miss | None:
     )
 
 
-def _features(place: int, sizes: list[int]) -> list[Layout]:
+def _one_axis(place: int, sizes: list[int]) -> list[Layout]:
     """Layouts for axes of these sizes, of which just one must be long."""
     if sum(n > 1 for n in sizes) != 1:
         raise UnfitError
@@ -200,6 +200,8 @@ class _Attention:
         if not is_plain:
             return _OTHER_SCORES
         gradients = self._read_gradients()
+        if not self.out and not gradients:
+            return None
         if escapes(self.way[0], {*self.out, *gradients}):
             return _READ_AGAIN
         return self._candidates(found, gradients)
@@ -209,7 +211,7 @@ class _Attention:
         (summed, _), (batch, _) = dot.params["dimension_numbers"]
         first = dot.operands[0].shape
         parts, split = axes.apart(self.layout, dot.shape), len(first) - len(summed)
-        shared = [*_features(-1, [first[a] for a in summed]), *parts[: len(batch)]]
+        shared = [*_one_axis(-1, [first[a] for a in summed]), *parts[: len(batch)]]
         frees = parts[len(batch) : split], parts[split:]
         self.pair = [source_of(factor_of(dot, i, shared, free)) for i, free in enumerate(frees)]
 
@@ -283,14 +285,25 @@ class _Attention:
         for dot in sorted(dots, key=lambda node: node.position):
             yield from ((dot, i) for i, x in enumerate(dot.operands) if x.node.source not in values)
 
-    def _other_factor(self, dot: Node, i: int, spreads: bool = True) -> Input:
-        """It has the value's features, and otherwise only axes that the weights have."""
-        weights, numbers = dot.operands[1 - i], dot.params["dimension_numbers"]
-        parts = axes.apart(self.region.values[weights.node.source].layout, weights.shape)
+    def _other_factor(self, dot: Node, i: int, spreads: bool = True, place: int = -2) -> Input:
+        """It has one axis that the known factor lacks: by default, the value's features."""
+        known, numbers = dot.operands[1 - i], dot.params["dimension_numbers"]
+        parts = axes.apart(self.region.values[known.node.source].layout, known.shape)
         paired = [a for side in numbers for a in side[i]]
         free = [n for a, n in enumerate(dot.operands[i].shape) if a not in paired]
         shared = [parts[a] for side in numbers for a in side[1 - i]]
-        return source_of(factor_of(dot, i, shared, _features(-2, free)), spreads)
+        return source_of(factor_of(dot, i, shared, _one_axis(place, free)), spreads)
+
+    def _values_beside(self, dout: Input) -> Input | None:
+        """Where nothing reads the result, the values are only multiplied with its cotangent."""
+        region, before = self.region, (dict(self.region.values), dict(self.region.inputs))
+        symbol = region.symbol("dout", dout)
+        region.grow([dout.view.node])
+        products = self._products_of(region.equal_to(symbol, dout.layout))
+        found = next((pair for pair in products if pair[0].size == self.way[0].size), None)
+        values = found and self._other_factor(*found, place=self.keys.place)
+        region.values, region.inputs = before
+        return values
 
     def _read_result(self) -> bool:
         region, exp = self.region, self.softmax.exp
@@ -305,9 +318,12 @@ class _Attention:
             return False
         self.dot, i = first
         weights = region.values[self.dot.operands[1 - i].node.source].polynomial
-        self.v = self._other_factor(self.dot, i)
-        if len(weights.terms) != 1 or self.keys not in self.v.layout:
+        v: Input | None = self._other_factor(self.dot, i)
+        if is_unread := v and self.keys not in v.layout:
+            v = self._values_beside(self._other_factor(self.dot, i, spreads=False))
+        if len(weights.terms) != 1 or not v or self.keys not in v.layout:
             return False
+        self.v = v
         self.keeps = [Polynomial.of(s) for s in weights.symbols if s.kind == "mask"]
         self.boost = Polynomial.of(next(iter(weights.terms))[1])
         self.kept = functools.reduce(operator.mul, self.keeps, self.boost)
@@ -315,8 +331,11 @@ class _Attention:
         self.values = region.symbol("v", self.v)
         region.grow([self.v.view.node])
         out = region.sum(e * self.inverse * self.kept * self.values, [self.keys])
-        self.out = last_of(region.equal_to(out, {*self.layout, *self.v.layout} - {self.keys}))
-        return bool(self.out)
+        self.out_axes = {*self.layout, *self.v.layout} - {self.keys}
+        self.out = last_of(outs := region.equal_to(out, self.out_axes))
+        # The cotangent of a squared result is a multiple of it, and must still count as an input.
+        region.forget(region.after(self.out) - {*outs})
+        return bool(self.out or is_unread)
 
     def _cotangent(self) -> Input | None:
         """What else the weights, or failing that the values, are multiplied with."""
@@ -334,7 +353,7 @@ class _Attention:
         inputs = self.q, self.k, self.v, self.dout
         if not self.dout or len({x.view.node.source for x in inputs if x}) < len(inputs):
             return {}
-        if self.dout.layout.keys() != region.values[self.out[0]].layout.keys():
+        if self.dout.layout.keys() != self.out_axes:
             return {}
         seen = ONE
         for given, is_negated in self.masks:
@@ -389,7 +408,7 @@ class _Attention:
         spec = Attention(
             len(order) + 1,
             order.index(queries),
-            functools.reduce(jnp.promote_types, [node.dtype for node in self.out]),
+            functools.reduce(jnp.promote_types, [node.dtype for node in self.out or gradients]),
             _number(self.scale),
             -math.inf if self.fill is None else self.fill,
             window,
@@ -409,10 +428,11 @@ class _Attention:
             return Candidate(f, layer, views, tuple(twin for twin, _ in every), nodes)
 
         found.claimed |= nodes
-        forward = candidate(_forward, dict.fromkeys(self.out), given)
-        if not gradients:
-            return [forward]
-        return [forward, candidate(_backward, gradients, [*given, ("dout", self.dout, 1.0)])]
+        passes = (
+            (_forward, dict.fromkeys(self.out), given),
+            (_backward, gradients, [*given, ("dout", self.dout, 1.0)]),
+        )
+        return [candidate(f, results, operands) for f, results, operands in passes if results]
 
     def _place(self, symbol: Polynomial) -> int:
         return self.region.inputs[symbol].view.node.position

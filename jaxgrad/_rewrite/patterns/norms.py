@@ -125,8 +125,9 @@ def _candidates(
 ) -> list[Candidate] | None:
     over = axes.along(layout, x.shape, total.params["axes"])
     layer = _Norm(source_of(Input(x, layout), spreads=False), over, centres)
-    if not (layer.find_statistics(root) and layer.find_result()):
+    if not layer.find_statistics(root):
         return None
+    layer.find_result()
     layer.find_activation(found)
     return layer.candidates(found)
 
@@ -170,8 +171,9 @@ class _Norm:
         fits &= not w.view.node.is_mask
         return self.region.symbol(len(self.region.inputs), w) if fits else None
 
-    def find_result(self) -> bool:
-        """The normalized array, with as many of the weights as there are."""
+    def find_result(self) -> None:
+        """The normalized array, with as many of the weights as there are. A program that wants
+        only gradients may have none."""
         region, unit, layout = self.region, self.rest * self.rstd, self.x.layout
         weights = list(region.inputs)
         for bias in (*weights, ZERO):
@@ -179,18 +181,18 @@ class _Norm:
                 equal = region.equal_to(unit * scale + bias, layout) if scale != bias else []
                 if own := [n for n in equal if region.values[n].layout == layout] or equal:
                     self.scale, self.bias, self.y = scale, bias, last_of(own)
-                    self._forget(set(weights) - {scale, bias})
-                    return True
-        return False
+                    return self._keep_weights()
+        region.place(layout, self._weight)
+        held = {value.polynomial for value in region.values.values()}
+        self.scale = next((w for w in region.inputs if w * self.rstd in held), ONE)
+        self.bias, self.y = ZERO, []
+        return self._keep_weights()
 
-    def _forget(self, mistaken: set[Polynomial]) -> None:
+    def _keep_weights(self) -> None:
         """Drops what was taken for a weight and is none, with all that followed from it."""
         region = self.region
-        wrong = {region.inputs.pop(w).view.node.source for w in mistaken}
-        for node in sorted(region.values, key=lambda node: node.position):
-            if node in wrong or any(x.node.source in wrong for x in node.operands):
-                wrong.add(node)
-                del region.values[node]
+        mistaken = region.inputs.keys() - {self.scale, self.bias}
+        region.forget(region.after([region.inputs.pop(w).view.node.source for w in mistaken]))
         weights = ("scale", self.scale), ("bias", self.bias)
         self.inputs += [(role, region.inputs[w]) for role, w in weights if w in region.inputs]
 
@@ -213,10 +215,12 @@ class _Norm:
             self.epilogue, self.y, self.silu = Epilogue(activation="silu"), [silu.result], silu
 
     def _cotangents(self) -> Iterator[Input]:
-        """What is multiplied with the norm's own factors, and could be dy."""
+        """What is multiplied with the norm's own factors, and could be dy. That of a squared
+        result follows from the result."""
         values, size = self.region.values, self.x.view.node.size
         factors = {*self.rstd.symbols, *self.scale.symbols}
-        start = min(y.position for y in self.y)
+        start = min((y.position for y in self.y), default=0)
+        own = values.keys() - (self.region.after(self.y) - {*self.y})
         products = {
             reader
             for node, value in values.items()
@@ -224,18 +228,20 @@ class _Norm:
             for reader in node.readers
             if reader.name in ("div", "mul") and reader.size == size and reader.position > start
         }
-        for node in sorted(products - values.keys(), key=lambda node: node.position):
+        for node in sorted(products - own, key=lambda node: (node in values, node.position)):
             alike = (x.layout for n, x in values.items() if n.shape == node.shape)
-            whole = {axes.order_of(own): own for own in alike if len(own) == len(self.x.layout)}
+            whole = {axes.order_of(x): x for x in alike if len(x) == len(self.x.layout)}
             for dy in node.operands:
                 for layout in whole.values() or [self.x.layout]:
-                    if dy.node.source not in values and not dy.node.is_fixed:
+                    if dy.node.source not in own and not dy.node.is_fixed:
                         given = Input(dy, axes.of_operand(layout, node.shape, dy))
                         yield source_of(given, spreads=False)
 
     def _find_gradients(self, given: Input) -> tuple[dict[Node, str], list[Input]]:
         """Which gradient each node is, and the other terms that dx has."""
         region, layout, rest, rstd = self.region, self.x.layout, self.rest, self.rstd
+        if given.view.node.source in region.values:
+            region.forget(region.after([given.view.node.source]))
         dy = region.symbol("dy", given)
 
         def other_term(node: Node, others: list[Polynomial], term: Input) -> Polynomial | None:
@@ -280,7 +286,8 @@ class _Norm:
     def candidates(self, found: Candidates) -> list[Candidate]:
         region, order = self.region, self.x.order
         over = tuple(i for i, axis in enumerate(order) if axis in self.over)
-        spec = Normalization(over, self.epsilon, self.centres, _widest(self.y), self.epilogue)
+        dtype = _widest(self.y or [self.x.view.node])
+        spec = Normalization(over, self.epsilon, self.centres, dtype, self.epilogue)
 
         def candidate(results: dict[Node, str], inputs: Any, **more: Any) -> Candidate:
             orders = {n: region.order_at(n) if n in region.values else order for n in results}
@@ -311,6 +318,8 @@ class _Norm:
                 ends |= {*nodes} if outer or not self.masks else set()
                 break
         region.values = before
+        if not self.y:
+            return backward
 
         gradients = {node for c in backward for node in c.results}
         forward |= {mask: "mask" for mask in self.masks if escapes(mask, ends)}
