@@ -1,4 +1,7 @@
-"""DistilGPT2 and DistilBERT with their real weights, through keras-hub. These download 600 MB."""
+"""DistilGPT2 and DistilBERT with their real weights, through keras-hub. These download 600 MB.
+
+keras-hub 0.32 does not import with Keras 3.16, so install `keras<3.16` beside it.
+"""
 
 import os
 from collections import Counter
