@@ -275,7 +275,7 @@ class Trials {
         if (!sums && !dots) values[in_x] = y[in_y];
       }
     }
-    Trial trial{std::move(kernel), {}, {}, {}, sums, 0, {}, {std::move(values)}};
+    Trial trial{std::move(kernel), {}, {}, {}, {}, sums, 0, {}, {std::move(values)}};
     trial.least_scratch = sums * batch * (20 * count + 8 * segments + 256);
     trial.operands.push_back(std::move(sums || dots ? x : y));
     trial.operands.push_back(std::move(to));
