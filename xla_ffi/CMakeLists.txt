@@ -10,7 +10,8 @@ list(FILTER runtime EXCLUDE REGEX "/kernels\\.cc$")
 
 add_library(jaxgrad_plan STATIC ${planners})
 target_include_directories(jaxgrad_plan PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}/..")
-target_compile_options(jaxgrad_plan PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+# On Arm, GCC notes a change of ABI in 10.1 at every function that returns a pair of vectors.
+target_compile_options(jaxgrad_plan PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi>")
 target_precompile_headers(jaxgrad_plan PRIVATE plan/plans.h)
 
 add_library(jaxgrad_cpu INTERFACE)

@@ -7,6 +7,8 @@ namespace {
 
 // A piece of a row is read twice, for its maximum and then for its sums, so it fits in L1.
 constexpr int64_t kPiece = 2048;
+// Each lane adds so few terms in float32 that narrow vectors are as accurate as wide ones.
+constexpr int64_t kBlock = 32 * kLanes<float>;
 // An exponential takes about as long as moving this much.
 constexpr int64_t kBytesPerExp = 8;
 
@@ -36,19 +38,21 @@ struct RowSums {
   template <bool kHasLabels>
   void add(const float* x, const float* given, int64_t width) {
     const float shift = shift_for(maximum);
-    Floats powers{}, products{}, weights{};
-    for_vectors(0, width, [&](int64_t i, auto lanes) JAXGRAD_INLINE {
-      prefetch_at(x, width, i);
-      const Floats shifted = get(x + i, lanes) - shift;
-      powers += only(exp(shifted), lanes);
-      if constexpr (kHasLabels) {
-        prefetch_at(given, width, i);
-        const Floats label = get(given + i, lanes);
-        products += only(label * shifted, lanes), weights += label;
-      }
-    });
-    exponentials += sum_of_lanes(powers);
-    if constexpr (kHasLabels) labelled += sum_of_lanes(products), labels += sum_of_lanes(weights);
+    for (int64_t at = 0; at < width; at += kBlock) {
+      Floats powers{}, products{}, weights{};
+      for_vectors(at, std::min(at + kBlock, width), [&](int64_t i, auto lanes) JAXGRAD_INLINE {
+        prefetch_at(x, width, i);
+        const Floats shifted = get(x + i, lanes) - shift;
+        powers += only(exp(shifted), lanes);
+        if constexpr (kHasLabels) {
+          prefetch_at(given, width, i);
+          const Floats label = get(given + i, lanes);
+          products += only(label * shifted, lanes), weights += label;
+        }
+      });
+      exponentials += sum_of_lanes(powers);
+      if constexpr (kHasLabels) labelled += sum_of_lanes(products), labels += sum_of_lanes(weights);
+    }
   }
 };
 
