@@ -97,7 +97,10 @@ class _Loop:
         self.totals = {carry: term for carry in self.carries if (term := self._term_of(carry))}
         self.summed = {dot for term in self.totals.values() for dot in self._dots_behind(term)}
         behind = {y: self._dots_behind(y) for y in _variables(self.ys) if self.readers[y] == [None]}
-        weighted = {eqn for eqn in dots if self._has_weights(eqn)} - {*early}
+        # From 0.12.2 on, JAX gives a gradient's loop a copy of transposed weights for each step.
+        weighted = {e for e in dots if self._has_weights(e) or self._has_weights(e, self.known)} - {
+            *early
+        }
         self.late = {y: own for y, own in behind.items() if own and weighted.issuperset(own)}
         after = [e for e in dots if e in self.summed or any(e in own for own in self.late.values())]
         operands = dict.fromkeys(x for eqn in after for x in _variables(eqn.invars))
@@ -125,8 +128,8 @@ class _Loop:
     def _cost(self, atoms: Iterable[Any]) -> int:
         return _bytes({*_variables(atoms)} - self.fixed - {*self.xs, *_variables(self.ys)})
 
-    def _has_weights(self, dot: JaxprEqn) -> bool:
-        weights = [x for x in _variables(dot.invars) if x in self.fixed]
+    def _has_weights(self, dot: JaxprEqn, among: set[Var] | None = None) -> bool:
+        weights = [x for x in _variables(dot.invars) if x in (among or self.fixed)]
         return len(weights) == 1 and len(_variables(dot.invars)) == 2 and _pays(dot, weights[0])
 
     def _term_of(self, carry: Var) -> Var | None:

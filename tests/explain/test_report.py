@@ -276,7 +276,7 @@ def test_a_dense_convolution_is_set_against_the_peak_and_named_by_its_layer():
 def test_a_call_that_a_gradient_repeats_has_one_row_and_each_layer_its_own():
     @jax.jit
     def layer(x):
-        x = jax.nn.dot_product_attention(x, x, x)
+        x = jax.nn.dot_product_attention(x, jnp.sin(x), jnp.cos(x))
         return pool(x, 2, lax.max, -jnp.inf)
 
     step = jax.value_and_grad(lambda x: (jax.nn.logsumexp(layer(layer(x)), (2, 3)) ** 2).sum())
@@ -285,7 +285,7 @@ def test_a_call_that_a_gradient_repeats_has_one_row_and_each_layer_its_own():
         report, calls = jaxgrad.explain(step, x), custom_calls(jaxgrad.jit(step).lower(x).compile())
     for op in ("attention", "attention_grad", "max_pool"):
         assert [row.op for row in report].count(op) == calls.count(op) == 2
-    assert not any(row.layer for row in report)
+    assert {row.layer for row in report} == {"", "layer"}
 
 
 def test_stand_ins_and_tracers_are_never_run():
