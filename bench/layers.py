@@ -191,7 +191,7 @@ def measure(seed: int, index: int, torch: Any, rounds: int) -> Iterator[dict[str
         plain = jax.jit(both).lower(*args).compile()
         timing.check(f"{name}: jax.jit", plain(*args), want, tolerance)
         timed["jnp"] = timing.jax_round(plain, args)
-    if torch:
+    if torch and (layer.dtype != jnp.bfloat16 or torch.has_bfloat16()):
         samples = torch.prepare_layer(seed, index)
         timing.check(f"{name}: torch", samples, ops.sampled(want), tolerance)
         timed["torch"] = torch.round

@@ -44,6 +44,10 @@ class TorchPeer:
     def is_installed() -> bool:
         return importlib.util.find_spec("torch") is not None
 
+    def has_bfloat16(self) -> bool:
+        """Without, its products run in a reference loop, and beating that would show nothing."""
+        return self._device != "cpu" or self._worker.submit(_has_bfloat16).result()
+
     def prepare(self, case: Case, backward: bool) -> list[np.ndarray] | None:
         """Sets a case up. Gives samples of its results, or None if PyTorch cannot run it."""
         return self._worker.submit(_prepare, case.name, case.seed, backward, self._device).result()
@@ -67,6 +71,10 @@ class TorchPeer:
 
     def close(self) -> None:
         self._worker.shutdown()
+
+
+def _has_bfloat16() -> bool:
+    return importlib.import_module("torch").ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def _tensor(x: np.ndarray, device: str) -> Any:

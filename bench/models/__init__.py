@@ -96,6 +96,8 @@ def _measure_call(
 def measure(name: str, torch: TorchPeer | None, rounds: int) -> Iterator[dict[str, Any]]:
     from bench.models import in_jax
 
+    if torch and "bfloat16" in name and not torch.has_bfloat16():
+        torch = None
     model = in_jax.build(name)
     args = jax.tree.map(jnp.asarray, model.args)
     if model.loss:
