@@ -262,7 +262,7 @@ def calls(name: str, training: bool, device: str) -> list[Callable[[], Any]]:
         x = x.movedim(-1, 1).clone(memory_format=memory_format) if x.ndim > 3 else x
         network = _network(name, x).to(device).train(training)
         if x.ndim > 3:
-            network.to(memory_format=memory_format)  # type: ignore[call-overload]
+            network.to(memory_format=memory_format)  # type: ignore[call-overload, unused-ignore]
         optimizer = torch.optim.SGD(network.parameters(), 1e-3 * sizes.RATE)
 
         @torch.autocast(device, torch.bfloat16, enabled="bfloat16" in name)
