@@ -2,6 +2,7 @@
 `jax.jit`, under `jaxgrad.jit`, under `enable()`, and in PyTorch."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -50,7 +51,7 @@ def _distance(got: np.ndarray, want: np.ndarray) -> float:
 
 def _measure_call(
     name: str, training: bool, f: Any, args: Any, torch: TorchPeer | None, rounds: int
-) -> dict[str, Any]:
+) -> Iterator[dict[str, Any]]:
     row: dict[str, Any] = {"case": name, "pass": "training" if training else "inference"}
     row["kind"] = next(kind for kind, models in KINDS.items() if name in models)
     programs: dict[str, Any] = {}
@@ -73,6 +74,9 @@ def _measure_call(
     rounding = float(jnp.finfo(jnp.bfloat16 if "bfloat16" in name else jnp.float32).eps) / 2
     nudged = jax.tree.map(lambda w: w * (1 + rounding * noise(w.shape)), args[0])
     want = _outcome(programs["jax.jit"], training, *args)
+    if any(np.isnan(x).any() for x in want):  # XLA can miscompile bfloat16 convolutions.
+        warnings.warn(f"{name} is not timed in {row['pass']}: jax.jit gives NaNs", stacklevel=1)
+        return
     errors, own = (
         list(map(_distance, _outcome(programs[key], training, weights, *args[1:]), want))
         for key, weights in (("jaxgrad.jit", args[0]), ("jax.jit", nudged))
@@ -90,7 +94,7 @@ def _measure_call(
         others["peak"] = partial(arithmetic.peak_round, row["flops"])
     if torch and torch.prepare_model(name, training):
         others["torch"] = torch.round
-    return row | {"seconds": timing.best_of_programs(programs, args, others, rounds, enough=20)}
+    yield row | {"seconds": timing.best_of_programs(programs, args, others, rounds, enough=20)}
 
 
 def measure(name: str, torch: TorchPeer | None, rounds: int) -> Iterator[dict[str, Any]]:
@@ -101,6 +105,6 @@ def measure(name: str, torch: TorchPeer | None, rounds: int) -> Iterator[dict[st
     model = in_jax.build(name)
     args = jax.tree.map(jnp.asarray, model.args)
     if model.loss:
-        yield _measure_call(name, True, _training_step(model.loss), args, torch, rounds)
+        yield from _measure_call(name, True, _training_step(model.loss), args, torch, rounds)
     # A model that is not trained has no twin in PyTorch.
-    yield _measure_call(name, False, model.predict, args, model.loss and torch, rounds)
+    yield from _measure_call(name, False, model.predict, args, model.loss and torch, rounds)
