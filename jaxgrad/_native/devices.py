@@ -21,11 +21,16 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def instruction_set() -> str:
+    """The one that the CPU's kernels use."""
+    from jaxgrad import _cpu
+
+    return _cpu.instruction_set()
+
+
 def name_of(platform: str, devices: tuple[Any, ...] | None = None) -> str:
     """With no `devices`, a program may run on any of the platform's."""
     if platform == "cpu":
-        from jaxgrad._cpu import instruction_set
-
         return f"{processor()} ({cores()} cores, {instruction_set()})"
     kinds = {device.device_kind for device in devices or backends.local_devices(platform)}
     return " and ".join(sorted(kinds)) or platform

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxgrad
+from jaxgrad._native import devices
 from jaxgrad.ops.epilogue import Epilogue
 from jaxgrad.ops.product import multiplies_pairs
 from tests.optimize.checks import assert_equivalent, equations, kernels
@@ -71,6 +72,13 @@ def test_a_transposed_operand_is_read_in_place():
 def test_what_follows_it_is_fused(f, epilogue):
     assert [spec.epilogue for spec in specs(f, X, W, B)] == [epilogue]
     assert specs(with_vjp(f), X, X, W, B)
+
+
+def test_with_avx2_a_large_product_gets_the_kernel_only_in_half_precision(monkeypatch):
+    monkeypatch.setattr(devices, "instruction_set", lambda: "avx2")
+    x = noise((272, 272))
+    assert specs(lambda x, w: x @ w.T, *[x.astype(jnp.bfloat16)] * 2)
+    assert not specs(lambda x, w: x @ w.T, x, x)
 
 
 def test_a_product_that_is_written_twice_runs_once():

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxgrad._base.config import Policy
 from jaxgrad._core import sharding
+from jaxgrad._native import devices
 from jaxgrad._rewrite.algebra import axes
 from jaxgrad._rewrite.algebra.axes import Axis, Layout, Order, UnfitError, arranged, size_of
 from jaxgrad._rewrite.algebra.region import NARROW, Input, factor_of, source_of
@@ -89,7 +90,8 @@ def _is_slow(m: _Matrices, dtype: Any) -> bool:
         return False
     if is_small or is_narrow or (is_gradient and rows * columns <= _NARROW_WEIGHTS):
         return True
-    if dtype != jnp.float32 and _XLA_WIDENS:
+    # AVX2 cannot multiply half precision, so there XLA widens it in every version.
+    if dtype != jnp.float32 and (_XLA_WIDENS or devices.instruction_set() == "avx2"):
         return True
     return _XLA_TRANSPOSES and (is_gradient or (dtype == jnp.bfloat16 and multiplies_pairs()))
 
