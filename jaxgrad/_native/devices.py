@@ -23,9 +23,9 @@ def cores() -> int:
 
 def instruction_set() -> str:
     """The one that the CPU's kernels use."""
-    from jaxgrad import _cpu
+    from jaxgrad._cpu import instruction_set as in_use
 
-    return _cpu.instruction_set()
+    return in_use()
 
 
 def name_of(platform: str, devices: tuple[Any, ...] | None = None) -> str:
