@@ -184,7 +184,8 @@ class _Norm:
                     return self._keep_weights()
         region.place(layout, self._weight)
         held = {value.polynomial for value in region.values.values()}
-        self.scale = next((w for w in region.inputs if w * self.rstd in held), ONE)
+        scales = (w for by in (self.rstd, self.rest) for w in region.inputs if w * by in held)
+        self.scale = next(scales, ONE)
         self.bias, self.y = ZERO, []
         return self._keep_weights()
 
