@@ -9,7 +9,6 @@ from pathlib import Path
 
 import jax
 
-from jaxgrad import _cpu
 from jaxgrad._native import devices
 
 _PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 41, 42
@@ -38,6 +37,6 @@ def describe(with_torch: bool) -> dict[str, str]:
     return {
         "device": devices.processor(),
         "cores": str(devices.cores()),
-        "instruction set": _cpu.instruction_set(),
+        "instruction set": devices.instruction_set(),
         "huge pages": pages or "unknown",
     } | facts

@@ -62,6 +62,11 @@ def _pays(dot: JaxprEqn, weights: Any) -> bool:
     return (size := type_of(weights).size) >= _LEAST_WEIGHTS and work <= _MOST_ROWS * size
 
 
+def _has_weights(dot: JaxprEqn, among: set[Var]) -> bool:
+    weights = [x for x in _variables(dot.invars) if x in among]
+    return len(weights) == 1 and len(_variables(dot.invars)) == 2 and _pays(dot, weights[0])
+
+
 class _Loop:
     def __init__(self, scan: JaxprEqn) -> None:
         self.scan, self.body = scan, Level(scan.params["jaxpr"].jaxpr).flat
@@ -88,7 +93,9 @@ class _Loop:
         room = _bytes((*self.xs, *self.ys))
         dots = [eqn for eqn in self.body.eqns if eqn.primitive.name == "dot_general"]
         early = [
-            e for e in dots if self._has_weights(e) and self.known.issuperset(_variables(e.invars))
+            e
+            for e in dots
+            if _has_weights(e, self.fixed) and self.known.issuperset(_variables(e.invars))
         ]
         self.early = [eqn.outvars[0] for eqn in early]
         if (needed := self._cost(x for e in early for x in (*e.invars, *e.outvars))) > room:
@@ -98,9 +105,8 @@ class _Loop:
         self.summed = {dot for term in self.totals.values() for dot in self._dots_behind(term)}
         behind = {y: self._dots_behind(y) for y in _variables(self.ys) if self.readers[y] == [None]}
         # From 0.12.2 on, JAX gives a gradient's loop a copy of transposed weights for each step.
-        weighted = {e for e in dots if self._has_weights(e) or self._has_weights(e, self.known)} - {
-            *early
-        }
+        weighted = {e for e in dots if _has_weights(e, self.fixed) or _has_weights(e, self.known)}
+        weighted -= {*early}
         self.late = {y: own for y, own in behind.items() if own and weighted.issuperset(own)}
         after = [e for e in dots if e in self.summed or any(e in own for own in self.late.values())]
         operands = dict.fromkeys(x for eqn in after for x in _variables(eqn.invars))
@@ -118,7 +124,7 @@ class _Loop:
 
     def _is_better_turned(self, dot: JaxprEqn) -> bool:
         """Whether its weights are a matrix that is stored as (out, in)."""
-        if not self._has_weights(dot):
+        if not _has_weights(dot, self.fixed):
             return False
         side, (summed, batch) = dot.invars[1] in self.fixed, dot.params["dimension_numbers"]
         shape = type_of(dot.invars[side]).shape
@@ -127,10 +133,6 @@ class _Loop:
 
     def _cost(self, atoms: Iterable[Any]) -> int:
         return _bytes({*_variables(atoms)} - self.fixed - {*self.xs, *_variables(self.ys)})
-
-    def _has_weights(self, dot: JaxprEqn, among: set[Var] | None = None) -> bool:
-        weights = [x for x in _variables(dot.invars) if x in (among or self.fixed)]
-        return len(weights) == 1 and len(_variables(dot.invars)) == 2 and _pays(dot, weights[0])
 
     def _term_of(self, carry: Var) -> Var | None:
         """What each step adds to a carry that the loop does nothing else with."""
