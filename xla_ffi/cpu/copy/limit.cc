@@ -63,8 +63,10 @@ V take_turns(const LimitPlan& plan, int64_t turns, int64_t begin, int64_t end) {
       });
     }
     for (Cursor& cursor : writing) {
-      cursor.advance(turn, [seen](std::byte* line, int i)
-                               JAXGRAD_INLINE { store_whole<kBypass>(line + i, seen); });
+      cursor.advance(turn, [seen](std::byte* line, int i) JAXGRAD_INLINE {
+        if (i == 0 && !kBypass) prefetch_result(line);
+        store_whole<kBypass>(line + i, seen);
+      });
     }
   }
   return seen;

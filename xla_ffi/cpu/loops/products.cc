@@ -12,7 +12,7 @@ JAXGRAD_INLINE inline void add_pair(Floats& total, float x, Floats factors) {
 }
 #else
 constexpr bool kHasPairs = false;
-void add_pair(Floats& total, float x, Floats factors);
+[[maybe_unused]] void add_pair(Floats&, float, Floats) {}
 #endif
 
 // Terms are taken in blocks, whose factors stay in the L1 cache while all rows use them. That also

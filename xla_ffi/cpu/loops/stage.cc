@@ -62,7 +62,9 @@ void move_adjacent(T* row, int64_t stride, int64_t length, int64_t channels, Rea
     if constexpr (kLoads) {
       stage[whole] = load(row + whole * kLanes<T>, rest);
     } else {
-      store(row + whole * kLanes<T>, stage[whole], rest);
+      // Where the positions lie end to end, the next covers the excess of a whole vector.
+      const bool covered = stride == channels && (length - 1 - w) * stride + rest >= kLanes<T>;
+      store(row + whole * kLanes<T>, stage[whole], covered ? kLanes<T> : rest);
     }
   }
 }
@@ -99,29 +101,67 @@ struct Cursor {
     if (++column == row_length) column = 0, at += row_skip;
     return now;
   }
+
+  // Passes so many positions, if they are evenly spaced.
+  JAXGRAD_INLINE bool skip(int64_t count) {
+    if (row_skip && column + count > row_length) return false;
+    at += count * pitch;
+    if ((column += count) == row_length) column = 0, at += row_skip;
+    return true;
+  }
+
+  void go_to(int64_t position) {
+    const int64_t rows = row_skip ? position / row_length : 0;
+    column = position - rows * row_length, at = position * pitch + rows * row_skip;
+  }
 };
 
-// Each lane has a run of `length` elements. Only the first `lanes` are stored, but all are loaded.
+constexpr int64_t kRunAheadBytes = 4 * kCacheLineBytes;
+
+// Each lane has a run of `length` elements. Lanes past `lanes` must repeat the last run.
 template <bool kLoads, typename T>
 [[gnu::noinline]] void move_runs(T* const (&runs)[kLanes<T>], int64_t lanes, int64_t length,
-                                 Reals<T>* stage, Cursor cursor) {
-  for (int64_t i = 0; i < length; i += kLanes<T>) {
-    const int64_t count = std::min<int64_t>(kLanes<T>, length - i);
-    Reals<T> square[kLanes<T>];
-    unrolled<kLanes<T>>([&](auto k) JAXGRAD_INLINE {
-      prefetch_at(runs[k], 4 * kCacheLineBytes / sizeof(T), i);
-      if constexpr (kLoads) {
-        square[k] = load(runs[k] + i, count);
-      } else {
-        square[k] = k < count ? stage[cursor.next()] : Reals<T>{};
-      }
+                                 Reals<T>* stage, Cursor cursor,
+ int64_t ahead = kRunAheadBytes / sizeof(T)) {
+  constexpr int kSide = kLanes<T>;
+  Reals<T> square[kSide];
+  if (length < kSide) {
+    unrolled<kSide>([&](auto k) JAXGRAD_INLINE {
+      prefetch_at(runs[k], ahead);
+      square[k] = kLoads ? load(runs[k], length) : k < length ? stage[cursor.next()] : Reals<T>{};
     });
     transpose<Real<T>>(square);
-    unrolled<kLanes<T>>([&](auto k) JAXGRAD_INLINE {
+    return unrolled<kSide>([&](auto k) JAXGRAD_INLINE {
+      if (kLoads && k < length) stage[cursor.next()] = square[k];
+      if (!kLoads && k < lanes) store(runs[k], square[k], length);
+    });
+  }
+  int64_t even[kSide], uneven[kSide];
+  for (int k = 0; k < kSide; ++k) even[k] = k * cursor.pitch * kVectorBytes;
+  for (int64_t i = 0; i < length; i += kSide) {
+    // The last square overlaps the one before.
+    if (i + kSide > length) cursor.go_to(i = length - kSide);
+    std::byte* const first = reinterpret_cast<std::byte*>(stage + cursor.at);
+    const int64_t* places = even;
+    if (!cursor.skip(kSide)) {
+      const int64_t origin = cursor.at;
+      for (int64_t& place : uneven) place = (cursor.next() - origin) * kVectorBytes;
+      places = uneven;
+    }
+    const auto staged = [&](int k) JAXGRAD_INLINE {
+      return reinterpret_cast<Reals<T>*>(first + places[k]);
+    };
+    unrolled<kSide>([&](auto k) JAXGRAD_INLINE {
+      prefetch_at(runs[k], ahead + i);
+      square[k] = kLoads ? load(runs[k] + i) : *staged(k);
+    });
+    transpose<Real<T>>(square);
+    unrolled<kSide>([&](auto turn) JAXGRAD_INLINE {
+      constexpr int k = kSide - 1 - turn;  // So that a lane overwrites those that repeat its run.
       if constexpr (kLoads) {
-        if (k < count) stage[cursor.next()] = square[k];
+        *staged(k) = square[k];
       } else {
-        if (k < lanes) store(runs[k] + i, square[k], count);
+        store(runs[k] + i, square[k]);
       }
     });
   }
@@ -134,7 +174,9 @@ void move_channels(const Maps& maps, const Channels& channels, const Region& reg
   const Triple& extent = region.extent;
   const int64_t width = ceil_div(channels.count, kLanes<T>), pitch = pitches[2],
                 length = inside.end[2] - inside.begin[2];
-  if (kLoads) pad<Real<T>>(inside, extent, stage, pitches, width, padding);
+  const bool is_inside = length == extent[2] && inside.end[1] - inside.begin[1] == extent[1] &&
+                         inside.end[0] - inside.begin[0] == extent[0];
+  if (kLoads && !is_inside) pad<Real<T>>(inside, extent, stage, pitches, width, padding);
   if (length == 0) return;
 
   const bool adjacent = channels.stride == 1 || channels.count == 1;
@@ -147,6 +189,10 @@ void move_channels(const Maps& maps, const Channels& channels, const Region& reg
                              ? inside.end[0] - inside.begin[0]
                              : 1;
   const int64_t run = slices * rows * length;
+  // Small maps end before a prefetch along them would help, and the next maps are wanted next.
+  const int64_t ahead = channels.stride * int64_t{sizeof(T)} <= 4 * kPrefetchBytes
+                            ? channels.count * channels.stride
+                            : kRunAheadBytes / sizeof(T);
   for (int64_t d = inside.begin[0]; d < inside.end[0]; d += slices) {
     for (int64_t h = inside.begin[1]; h < inside.end[1]; h += rows) {
       const int64_t first = position(maps.size, region.begin, d, h, inside.begin[2]);
@@ -163,7 +209,7 @@ void move_channels(const Maps& maps, const Channels& channels, const Region& reg
           for (int k = 0; k < kLanes<T>; ++k)
             runs[k] = row + std::min(c + k, channels.count - 1) * channels.stride;
           move_runs<kLoads, T>(runs, channels.count - c, run, to + v,
-                               {pitch, length, pitches[1] - length * pitch});
+                               {pitch, length, pitches[1] - length * pitch}, ahead);
         }
       }
     }

@@ -89,7 +89,7 @@ class Odometer {
  public:
   Offsets<N> offset{};
 
-  Odometer() { wheels_[0] = {1, 1, {}}; }
+  Odometer() { wheels_[0] = wheels_[1] = {1, 1, {}}; }
 
   void add(int64_t size, const Offsets<N>& strides) {
     if (size == 1) return;
@@ -108,6 +108,16 @@ class Odometer {
 
   Offsets<N> stride() const { return wheels_[0].stride; }
 
+  int64_t inner_count() const { return wheels_[0].size; }
+
+  // The same loops without the innermost, from the start.
+  Odometer outer() const {
+    Odometer rest;
+    rest.offset = offset;
+    for (int i = 1; i < rank_; ++i) rest.add(wheels_[i].size, wheels_[i].stride);
+    return rest;
+  }
+
   // Moves on from the start.
   void seek(int64_t position) {
     for (int i = 0; position > 0; position /= wheels_[i++].size) {
@@ -120,22 +130,34 @@ class Odometer {
   // After the last position comes the first again.
   JAXGRAD_INLINE void next() { turn(0); }
 
-  // Calls `f(offset)` for the next `count` positions, with the innermost loop in registers.
+  // Calls `f(offset)` for the next `count` positions. The two innermost loops stay out of memory,
+  // since the first is often of two or three copies.
   template <typename F>
   JAXGRAD_INLINE void for_each(int64_t count, F f) {
-    Wheel& inner = wheels_[0];
+    Wheel &inner = wheels_[0], &outer = wheels_[1];
     const Offsets<N> stride = inner.stride;
+    const int64_t size = inner.size;
+    Offsets<N> at = position(), jump = outer.stride;
+    move(jump, -size, stride);
+    int64_t left = inner.left;
     while (count > 0) {
-      const int64_t run = std::min(count, inner.left);
-      Offsets<N> at = position();
+      const int64_t run = std::min(count, left);
       for (int64_t i = run; i > 0; --i, move(at, 1, stride)) f(at);
       count -= run;
-      move(offset, run, stride);
-      if ((inner.left -= run) > 0) return;
-      inner.left = inner.size;
-      move(offset, -inner.size, stride);
-      turn(1);
+      if ((left -= run) > 0) break;
+      left = size;
+      if (outer.left > 1) [[likely]] {
+        --outer.left;
+        move(at, 1, jump);
+      } else {
+        offset = at;
+        move(offset, -size, stride);
+        turn(1);
+        at = position();
+      }
     }
+    inner.left = left;
+    offset = at;
   }
   template <typename F>
   JAXGRAD_INLINE void for_each(F f) {

@@ -71,8 +71,9 @@ class WalkCopy {
       source_bytes_ = sizeof(padded_);
       lines_.offset[0] += kBytes;
     }
-    bypass_ = bypasses(plan.walk.size(), traffic_) && step_.width == kBytes &&
-              in_whole_stores(result_, line_bytes_, kBytes);
+    const bool past_caches = bypasses(plan.walk.size(), traffic_);
+    bypass_ = past_caches && step_.width == kBytes && in_whole_stores(result_, line_bytes_, kBytes);
+    stages_ = past_caches && !bypass_;
   }
 
   void run(const Threads& threads) const {
@@ -101,7 +102,10 @@ class WalkCopy {
       const auto some = [&](int steps) JAXGRAD_INLINE {
 #pragma GCC unroll 4
         for (int i = 0; i < steps; ++i, to += width, from += kStands ? 0 : advance) {
-          if (!kStands && steps > 2 && i * kBytes % kCacheLineBytes == 0) prefetch_at(from, ahead);
+          if (i * kBytes % kCacheLineBytes == 0) {
+            if (!kStands && steps > 2) prefetch_at(from, ahead);
+            if (!kBypass) prefetch_result(to);
+          }
           store_whole<kBypass>(to, kStands ? fixed : arrange(load_raw<kLoadBytes>(from)));
         }
       };
@@ -123,18 +127,35 @@ class WalkCopy {
     return 0;
   }
 
+  template <typename F>
+  JAXGRAD_INLINE void visit_stands(F f) const {
+    kTuned && step_.advance == 0 ? f(std::bool_constant<kTuned>{}) : f(std::false_type{});
+  }
+
   // Calls `f` with `kBypass` and `kStands` for `Step::take`.
   template <typename F>
   JAXGRAD_INLINE void visit(F f) const {
     visit_bypass(bypass_, [&](auto bypass) JAXGRAD_INLINE {
-      if (kTuned && step_.advance == 0) return f(bypass, std::bool_constant<kTuned>{});
-      f(bypass, std::false_type{});
+      visit_stands([&](auto stands) JAXGRAD_INLINE { f(bypass, stands); });
     });
   }
 
   void copy_short_lines(int64_t begin, int64_t end) const {
     Odometer<1> lines = lines_;
     lines.seek(begin);
+    if (kCanBypass && stages_) {
+      Staging::Buffer buffer;
+      Staging staging(buffer, true);
+      const int64_t together = ceil_div(Staging::kPieceBytes, line_bytes_);
+      visit_stands([&](auto stands) {
+        for (int64_t count; begin < end; begin += count) {
+          count = std::min(together, end - begin);
+          copy_lines<false, stands>(lines, staging.open(result_ + begin * line_bytes_), count);
+          staging.close(count * line_bytes_);
+        }
+      });
+      return staging.finish();
+    }
     // The last lines have no room after them for the excess of a store.
     const int64_t excess = (line_steps_ - 1) * step_.width + kBytes - line_bytes_;
     const int64_t roomy = std::max(end - ceil_div(excess, line_bytes_), begin);
@@ -173,14 +194,23 @@ class WalkCopy {
     Odometer<1> lines = lines_;
     lines.seek(begin / line_steps_);
     std::byte* line = result_ + begin / line_steps_ * line_bytes_;
-    for (int64_t first = begin % line_steps_, left = end - begin; left > 0; first = 0) {
-      const int64_t steps = std::min(left, line_steps_ - first);
-      copy_aligned(lines.offset[0] + first * advance, line + first * width, steps,
-                   std::min(steps * width, line_bytes_ - first * width));
+    Staging::Buffer buffer;
+    Staging staging(buffer, stages_);
+    const int64_t most = staging.used() ? Staging::kPieceBytes * 3 / 2 / width : line_steps_;
+    for (int64_t first = begin % line_steps_, left = end - begin; left > 0;) {
+      const int64_t steps = std::min({left, most, line_steps_ - first}),
+                    at = lines.offset[0] + first * advance,
+                    bytes = std::min(steps * width, line_bytes_ - first * width);
+      std::byte* const to = staging.open(line + first * width);
+      staging.used() ? copy_part(at, to, steps, bytes + kBytes) : copy_aligned(at, to, steps, bytes);
+      staging.close(bytes);
       left -= steps;
+      if ((first += steps) < line_steps_) continue;
+      first = 0;
       line += line_bytes_;
       lines.next();
     }
+    staging.finish();
   }
 
   // A store that straddles two cache lines costs as much as two, so full steps start where they
@@ -195,7 +225,7 @@ class WalkCopy {
     copy_part(at + blocks * block_stride_, to + head, ceil_div(bytes - head, kBytes), bytes - head);
   }
 
-  // Writes exactly `bytes`, in `steps` from within a line. Only those at the ends need checks.
+  // Takes `steps` from within a line, and writes at most `bytes`. Only those at the ends need checks.
   [[gnu::noinline]] void copy_part(int64_t at, std::byte* to, int64_t steps, int64_t bytes) const {
     const Step step = step_;
     const auto is_safe = [&](int64_t i) JAXGRAD_INLINE {
@@ -232,7 +262,7 @@ class WalkCopy {
   int64_t source_bytes_;
   const int64_t traffic_, block_, block_stride_, line_bytes_, line_steps_;
   Odometer<1> lines_;
-  bool bypass_;
+  bool bypass_, stages_;
   std::byte padded_[kTinyBytes + 2 * kBytes] = {};
 };
 

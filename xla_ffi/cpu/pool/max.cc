@@ -1,5 +1,8 @@
-// Max pooling on stages. Lanes hold channels, or whole maps where each has one channel.
+// Routes max pooling, and takes windows of any size or kind through stages. Lanes hold channels, or
+// whole maps where each has one channel.
+#include "xla_ffi/cpu/pool/max_passes.h"
 #include "xla_ffi/cpu/pool/max_scans.h"
+#include "xla_ffi/cpu/pool/passes.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
@@ -18,9 +21,19 @@ bool slides(const MaxPoolPlan& plan) {
   return elements > 4 * fresh + 12;
 }
 
+// Maxima alone take the passes of average pooling, which need no stage and no transposition.
+bool pools_in_place(const MaxPoolPlan& plan) {
+  const auto suits = [&](const DilatedWindows& axis) {
+    return axis.dilation == 1 && (axis.max_elements() <= MaxTiles::kMostTaps || !slides(plan));
+  };
+  // Each dtype adds seconds to the build.
+  return !plan.indices && (plan.dtype == DType::kF32 || plan.dtype == DType::kBF16) &&
+         std::ranges::all_of(plan.axes, suits);
+}
+
 template <typename R>
 void pool(const MaxPoolPlan& plan, const Threads& threads) {
-  const Rule rule = !plan.indices ? Rule::kNone : plan.as_xla ? Rule::kXla : Rule::kPyTorch;
+  const Rule rule = rule_of(plan);
   const Triple size = for_axes([&](int a) { return plan.axes[a].size; });
   const Triple count = for_axes([&](int a) { return plan.axes[a].count; });
   const bool planar = plan.channels == 1, by_axes = slides(plan);
@@ -115,10 +128,21 @@ void pool(const MaxPoolPlan& plan, const Threads& threads) {
 }  // namespace
 
 void run(const MaxPoolPlan& plan, const Threads& threads) {
+  if (pools_in_place(plan)) {
+    const auto& [slices, rows, columns] = plan.axes;
+    const Pooling pooling{plan.dtype, plan.batch, plan.channels, {slices, rows, columns}, 1,
+                          plan.source, plan.result};
+    return plan.dtype == DType::kF32 ? PoolPasses<float, Max>(pooling, false).run(threads)
+                                     : PoolPasses<BFloat16, Max>(pooling, false).run(threads);
+  }
+  if (const auto tiles = MaxTiles::of(plan, threads.count())) return run(plan, *tiles, threads);
   plan.dtype == DType::kF64 ? pool<double>(plan, threads) : pool<float>(plan, threads);
 }
 
 const char* strategy(const MaxPoolPlan& plan) {
+  if (pools_in_place(plan)) return "separable";
+  if (const auto tiles = MaxTiles::of(plan, 1))
+    return tiles->lanes_of_maps ? "passes over maps" : "passes over channels";
   if (slides(plan)) return plan.channels == 1 ? "sliding maps" : "sliding channels";
   return plan.channels == 1 ? "lanes of maps" : "lanes of channels";
 }

@@ -2,18 +2,21 @@
 // that reach it, in their order.
 #include "xla_ffi/cpu/loops/stage.h"
 #include "xla_ffi/cpu/runtime/kernels.h"
+#include "xla_ffi/cpu/simd/stores.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 namespace {
 
-constexpr int64_t kPieceBytes = 128 << 10;
+constexpr int64_t kPieceBytes = 128 << 10, kSmallPieceBytes = 8 << 10;
+constexpr int64_t kMostChannels = 64;  // In a piece whose terms are placed.
 // Past this, comparing a vector for each window takes longer than placing its lanes one by one.
 constexpr int64_t kFewHolders = 27;
 
+// Fewer channels would not repay finding the windows of each position.
 bool compares_vectors(const MaxPoolGradPlan& plan) {
   double holders = 1;
   for (const DilatedWindows& axis : plan.axes) holders *= axis.max_holders();
-  return plan.channels >= 8 && holders <= kFewHolders;
+  return plan.channels >= 32 && holders <= kFewHolders;
 }
 
 struct Range {
@@ -53,25 +56,26 @@ void compare(const MaxPoolGradPlan& plan, int64_t example, const Region& piece) 
     for (int64_t w = 0; w < piece.extent[2]; ++w, result += channels) {
       const Bit<R> own = first + w;
       const int64_t begin = across[w].begin * channels, end = across[w].end * channels;
-      // Takes `kWidth` vectors from channel `c` on, or else the last few lanes.
+      // Takes `kWidth` vectors from channel `c` on.
       const auto collect = [&]<int kWidth>(std::integral_constant<int, kWidth>,
                                            int64_t c) JAXGRAD_INLINE {
-        constexpr int kVectors = std::max(kWidth, 1);
         const auto read = [&](const auto* from) JAXGRAD_INLINE {
-          return kWidth ? load(from) : load(from, channels - c);
+          prefetch_at(from, kPrefetchBytes / sizeof(*from));
+          return load(from);
         };
-        Reals<T> sums[kVectors] = {};
+        Reals<T> sums[kWidth] = {};
         for (int64_t k = 0; k < count; ++k) {
           for (int64_t at = starts[k] + c + begin; at < starts[k] + c + end; at += channels) {
-            unrolled<kVectors>([&](auto v) JAXGRAD_INLINE {
+            unrolled<kWidth>([&](auto v) JAXGRAD_INLINE {
               const int64_t from = at + v * kLanes<T>;
               const Reals<T> term = read(source + from);
               sums[v] += as<Bits<R>>(read(indices + from)) == own ? term : Reals<T>{};
             });
           }
         }
-        unrolled<kVectors>([&](auto v) JAXGRAD_INLINE {
-          store(result + c + v * kLanes<T>, sums[v], kWidth ? kLanes<T> : channels - c);
+        unrolled<kWidth>([&](auto v) JAXGRAD_INLINE {
+          prefetch_result(result + c, v * kLanes<T>);
+          store(result + c + v * kLanes<T>, sums[v]);
         });
       };
       int64_t c = 0;
@@ -79,63 +83,124 @@ void compare(const MaxPoolGradPlan& plan, int64_t example, const Region& piece) 
         collect(std::integral_constant<int, 4>{}, c);
       for (; c + kLanes<T> <= channels; c += kLanes<T>)
         collect(std::integral_constant<int, 1>{}, c);
-      if (c < channels) collect(std::integral_constant<int, 0>{}, c);
+      // The last vector overlaps the one before.
+      if (c < channels) collect(std::integral_constant<int, 1>{}, channels - kLanes<T>);
     }
   }
 }
 
-// Each window adds to the element that it names, if that is in the piece.
+// Each window adds to the element that it names, if that is in the piece. Vectors list where the
+// terms go, so that one at a time there is nothing left but to add.
 template <typename T>
-void place(const MaxPoolGradPlan& plan, int64_t example, const Region& piece, int64_t first_channel,
-           int64_t used) {
+class Placer {
   using R = Real<T>;
-  constexpr int64_t kRun = 1024;
+  static constexpr int64_t kListed = 512, kStep = kLanes<T>;
+
+ public:
+  // A piece is `positions` from `first` on, with `used` channels, in each of some maps.
+  Placer(const MaxPoolGradPlan& plan, int64_t windows, R* sums, int64_t first, int64_t positions,
+         int64_t used)
+      : plan_(plan),
+ source_(plan.source, windows),
+        indices_(plan.indices, windows),
+        sums_(sums),
+        first_(first),
+        positions_(positions),
+        used_(used) {
+    for (int64_t i = 0, c = 0; i < used + kStep; ++i, c = c + 1 == used ? 0 : c + 1) cycle_[i] = c;
+  }
+
+  // Takes `length` terms that lie side by side, and are of the piece's map `map`.
+  JAXGRAD_INLINE void add(int64_t start, int64_t length, int64_t map) {
+    using Unsigned = Vector<std::make_unsigned_t<Bit<R>>>;
+    const Bit<R> first = first_, positions = positions_, used = used_,
+                 origin = map * positions_ * used_, turn = kStep % used;
+    int64_t count = count_;
+    for (int64_t i = 0, c = 0; i < length; i += kStep) {
+      prefetch_at(static_cast<const T*>(plan_.source), kPrefetchBytes / sizeof(T), start + i);
+      prefetch_at(static_cast<const R*>(plan_.indices), kPrefetchBytes / sizeof(R), start + i);
+      const Unsigned position = as<Unsigned>(indices_.load(start + i)) - first;
+      const Bits<R> slot = as<Bits<R>>(position * used + as<Unsigned>(load_raw<kVectorBytes>(cycle_ + c)) + origin);
+      // What is not the piece's adds zero to its first element.
+      const Bits<R> own = position < as<Unsigned>(positions + Bits<R>{});
+      store_raw(slots_ + count, slot & own);
+      store_raw(terms_ + count, as<Bits<R>>(source_.load(start + i)) & own);
+      c += c + turn < used ? turn : turn - used;
+      if ((count += std::min(kStep, length - i)) >= kListed) flush(std::exchange(count, 0));
+    }
+    count_ = count;
+  }
+
+  void finish() { flush(count_); }
+
+ private:
+  // Neighbouring windows often name one element, and would wait for each other.
+  [[gnu::noinline]] void flush(int64_t count) {
+    constexpr int kStreams = 4;
+    R* const sums = sums_;
+    const int64_t length = ceil_div(count, kStreams);
+    std::fill(slots_ + count, slots_ + length * kStreams, 0);
+    std::fill(terms_ + count, terms_ + length * kStreams, 0);
+    for (int64_t i = 0; i < length; ++i) {
+      unrolled<kStreams>([&](auto k) JAXGRAD_INLINE {
+        sums[slots_[k * length + i]] += terms_[k * length + i];
+      });
+    }
+  }
+
+  const MaxPoolGradPlan& plan_;
+  const Source<T> source_;
+  const Source<R> indices_;  // Only their bits.
+  R* const sums_;
+  const int64_t first_, positions_, used_;
+  int64_t count_ = 0;
+  Bit<R> cycle_[kMostChannels + kStep];  // The channels of a run of terms.
+  Bit<R> slots_[kListed + 2 * kStep];
+  R terms_[kListed + 2 * kStep];
+};
+
+// Several `maps` must be whole.
+template <typename T>
+void place(const MaxPoolGradPlan& plan, int64_t example, int64_t maps, const Region& piece,
+           int64_t first_channel, int64_t used) {
+  using R = Real<T>;
   const auto& [slices, rows, columns] = plan.axes;
   const int64_t channels = plan.channels, positions = piece.extent.volume();
   const int64_t first =
       (piece.begin[0] * rows.size + piece.begin[1]) * columns.size + piece.begin[2];
-  R *terms = reinterpret_cast<R*>(workspace()), *sums = terms + kRun;
-  std::memset(sums, 0, (positions + 1) * used * sizeof(R));
+  const int64_t size = maps * positions * used, windows = slices.count * rows.count * columns.count;
+  T* const result = static_cast<T*>(plan.result) +
+                    (example * slices.size * rows.size * columns.size + first) * channels +
+                    first_channel;
+  const bool in_place = std::is_same_v<T, R> && used == channels;
+  R* const sums = in_place ? reinterpret_cast<R*>(result) : reinterpret_cast<R*>(workspace());
+  for (int64_t i = 0; i < size; i += kLanes<R>) {
+    prefetch_result(sums, i);
+    store(sums + i, Vector<R>{}, size - i);
+  }
 
-  // A run of windows, which lie side by side unless some channels are left out.
-  const auto add_run = [&](int64_t start, int64_t length) {
-    for (int64_t done = 0, c = 0; done < length; done += kRun) {
-      const int64_t count = std::min(kRun, length - done);
-      const T* source = static_cast<const T*>(plan.source) + start + done;
-      const Bit<R>* indices = static_cast<const Bit<R>*>(plan.indices) + start + done;
-      for (int64_t i = 0; i < count; i += kLanes<T>)
-        store(terms + i, load(source + i, std::min<int64_t>(kLanes<T>, count - i)));
-      // What is not the piece's goes to a spare position after it.
-      const auto slot = [&](int64_t i) {
-        return std::min<uint64_t>(static_cast<uint64_t>(indices[i]) - first, positions);
-      };
-      if (used == 1) {
-#pragma GCC unroll 4
-        for (int64_t i = 0; i < count; ++i) sums[slot(i)] += terms[i];
-      } else {
-        for (int64_t i = 0; i < count; ++i, c = c + 1 == used ? 0 : c + 1)
-          sums[slot(i) * used + c] += terms[i];
-      }
-    }
-  };
   const Range deep = holders_of(slices, piece.begin[0], piece.extent[0]);
   const Range down = holders_of(rows, piece.begin[1], piece.extent[1]);
   const Range across = holders_of(columns, piece.begin[2], piece.extent[2]);
+  // Windows lie side by side, unless some channels are left out.
   const int64_t joined_columns = used == channels ? across.end - across.begin : 1;
   const int64_t joined_rows =
       joined_columns == columns.count && used == channels ? down.end - down.begin : 1;
-  for (int64_t z = deep.begin; z < deep.end; ++z) {
-    for (int64_t y = down.begin; y < down.end; y += joined_rows) {
-      for (int64_t x = across.begin; x < across.end; x += joined_columns) {
-        const int64_t window = ((example * slices.count + z) * rows.count + y) * columns.count + x;
-        add_run(window * channels + first_channel, joined_rows * joined_columns * used);
+  Placer<T> placer(plan, plan.batch * windows * channels, sums, first, positions, used);
+  for (int64_t map = 0; map < maps; ++map) {
+    for (int64_t z = deep.begin; z < deep.end; ++z) {
+      for (int64_t y = down.begin; y < down.end; y += joined_rows) {
+        for (int64_t x = across.begin; x < across.end; x += joined_columns) {
+          const int64_t window = (example + map) * windows + (z * rows.count + y) * columns.count + x;
+          placer.add(window * channels + first_channel, joined_rows * joined_columns * used, map);
+        }
       }
     }
   }
+  placer.finish();
+  if (in_place) return;
 
-  T* result = static_cast<T*>(plan.result) +
-              (example * slices.size * rows.size * columns.size + first) * channels + first_channel;
-  const int64_t runs = used == channels ? 1 : positions, length = positions * used / runs;
+  const int64_t runs = used == channels ? 1 : maps * positions, length = size / runs;
   for (int64_t run = 0; run < runs; ++run) {
     for (int64_t i = 0; i < length; i += kLanes<T>)
       store(result + run * channels + i, load(sums + run * length + i), length - i);
@@ -145,29 +210,40 @@ void place(const MaxPoolGradPlan& plan, int64_t example, const Region& piece, in
 }  // namespace
 
 void run(const MaxPoolGradPlan& plan, const Threads& threads) {
-  constexpr int64_t kMostChannels = 64;
   const bool compares = compares_vectors(plan);
   const int64_t block = compares ? plan.channels : std::min(plan.channels, kMostChannels);
   const int64_t blocks = ceil_div(plan.channels, block);
   const Triple size = for_axes([&](int a) { return plan.axes[a].size; });
-  // A piece is one range of positions.
+  // A piece is one range of positions, or some small maps.
+  int64_t halo = 0;
+  for (int64_t a = 2, inner = 1; a >= 0; inner *= size[a--]) {
+    if (plan.axes[a].max_holders() > 1) halo = (plan.axes[a].max_elements() - 1) * inner;
+  }
+  // Each piece that a window reaches places its terms, so pieces outgrow that while they are many.
+  const int64_t wanted = std::min({4 * halo, plan.batch * size.volume() / 16,
+                                   kWorkspaceCapacity / 8 / block});
   Triple extent;
-  for (int64_t a = 2, room = kPieceBytes / 4 / block; a >= 0; room /= size[a--])
+  for (int64_t a = 2, room = std::max(kPieceBytes / 4 / block, compares ? 0 : wanted); a >= 0;
+       room /= size[a--]) {
     extent[a] = std::clamp<int64_t>(room, 1, size[a]);
+  }
   const Cover pieces(size, extent);
+  const int64_t maps =
+      compares ? 1 : std::max<int64_t>(kSmallPieceBytes / 4 / block / size.volume(), 1);
 
   visit_real(plan.dtype, [&]<typename T>(T) {
     const int64_t bytes = 2 * plan.batch * size.volume() * plan.channels * sizeof(T);
-    parallel_for(
-        threads, plan.batch * pieces.count() * blocks, bytes, [&](int64_t begin, int64_t end) {
-          for (int64_t task = begin; task < end; ++task) {
-            const int64_t example = task / blocks / pieces.count(), channel = task % blocks * block;
-            const Region piece = pieces[task / blocks % pieces.count()];
-            compares
-                ? compare<T>(plan, example, piece)
-                : place<T>(plan, example, piece, channel, std::min(block, plan.channels - channel));
-          }
-        });
+    const int64_t tasks = ceil_div(plan.batch, maps) * pieces.count() * blocks;
+    parallel_for(threads, tasks, bytes, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t example = task / blocks / pieces.count() * maps,
+                      channel = task % blocks * block;
+        const Region piece = pieces[task / blocks % pieces.count()];
+        compares ? compare<T>(plan, example, piece)
+                 : place<T>(plan, example, std::min(maps, plan.batch - example), piece, channel,
+                            std::min(block, plan.channels - channel));
+      }
+    });
   });
 }
 

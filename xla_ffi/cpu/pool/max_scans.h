@@ -12,6 +12,10 @@ constexpr int64_t kSourceBytes = 192 << 10, kResultBytes = 64 << 10;
 // Which index is wanted.
 enum class Rule { kNone, kPyTorch, kXla };
 
+inline Rule rule_of(const MaxPoolPlan& plan) {
+  return !plan.indices ? Rule::kNone : plan.as_xla ? Rule::kXla : Rule::kPyTorch;
+}
+
 // What is known of a run of elements. XLA may choose another element than a NaN.
 template <typename R>
 struct Best {

@@ -52,6 +52,7 @@ void copy_rows(const RaggedExpandPlan& plan, const Threads& threads) {
   const std::byte* const source = plan.source;
   const auto fill = [=](int64_t from, std::byte* to, int64_t bytes, auto) JAXGRAD_INLINE {
     const auto copy = [&](int64_t i) JAXGRAD_INLINE {
+      if (!kBypass) prefetch_result(to, i);
       store_whole<kBypass>(to + i, load_raw<kVectorBytes>(source + from + i));
     };
     for (const std::byte* end = to + bytes; to < end; to += inner) {
@@ -77,7 +78,7 @@ void replicate_items(const RaggedExpandPlan& plan, const Threads& threads, int u
     const Raw<kVectorBytes> items = picker.pick(source.load(from));
     const int64_t end = std::max(usual, bytes);
     int64_t i = 0;
-    do put(to + i, items);
+    do prefetch_result(to, i), put(to + i, items);
     while ((i += width) < end);
   };
   expand(plan, threads, usual + kVectorBytes, fill);

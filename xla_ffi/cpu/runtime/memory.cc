@@ -25,7 +25,7 @@ int64_t default_bypass_bytes() {
       __get_cpuid_count(kCacheTopology, kThirdLevel, &kind, &shape, &sets, &flags) &&
       (kind >> 5 & 7) == kThirdLevel) {
     const int64_t ways = (shape >> 22) + 1, line = (shape & 0xfff) + 1;
-    return ways * line * (sets + int64_t{1}) / 4 * 3;  // Other data takes some of the cache.
+    return ways * line * (sets + int64_t{1});
   }
 #endif
   return INT64_MAX;

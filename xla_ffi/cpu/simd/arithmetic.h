@@ -28,6 +28,15 @@ inline Vector<R> first_lanes(Vector<R> v, int64_t lanes) {
   return lane_numbers<R>() < static_cast<Bit<R>>(lanes) ? v : Vector<R>{};
 }
 
+// `a > b ? a : b`, where neither is a NaN. Beside another use of that test, GCC would blend.
+template <typename R>
+JAXGRAD_INLINE inline Vector<R> greater(Vector<R> a, Vector<R> b) {
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+  if constexpr (sizeof(R) == 4) return _mm256_max_ps(a, b);
+#endif
+  return a > b ? a : b;
+}
+
 // The sign bits of the odd lanes, which hold imaginary parts, or nothing.
 template <typename R>
 inline Bits<R> odd_signs(bool wanted) {

@@ -19,11 +19,11 @@ JAXGRAD_INLINE inline Raw<16> pick_bytes(Raw<16> v, Vector<int8_t, 16> index) {
 #endif
 }
 
-// Moves pieces of `Unit` bytes (1, 2 or 4) within the widest vector that can do so in one step.
+// Moves pieces of `Unit` bytes (1, 2 or 4) within the widest vector that can do so cheaply.
 template <int Unit>
 class Shuffle {
  public:
-  static constexpr int kBytes = Unit == 4 || (Unit == 2 && kVectorBytes == 64) ? kVectorBytes : 16;
+  static constexpr int kBytes = Unit == 1 ? std::min(kVectorBytes, 32) : kVectorBytes;
 
   Shuffle() = default;
 
@@ -62,18 +62,26 @@ class Shuffle {
       const __mmask32 used = kZeroes ? ~_mm512_movepi16_mask(as<__m512i>(index_)) : ~0u;
       return as<V>(_mm512_maskz_permutexvar_epi16(used, as<__m512i>(index_), as<__m512i>(v)));
     }
-#elif defined(__AVX2__)
-    if constexpr (kBytes == 32) {
+#endif
+#if defined(__AVX2__)
+    if constexpr (kBytes == 32 && Unit == 4) {
       const auto picked =
           as<Indices>(_mm256_permutevar8x32_epi32(as<__m256i>(v), as<__m256i>(index_)));
       return as<V>(kZeroes ? picked & (index_ >= 0) : picked);
+    } else if constexpr (kBytes == 32) {
+      // Bytes move only within a half, so some come from a copy with its halves swapped.
+      const Indices crosses = ((index_ ^ as<Indices>(_mm256_set_epi64x(-1, -1, 0, 0))) & 16) != 0;
+      const __m256i own = as<__m256i>(v), swapped = _mm256_permute2x128_si256(own, own, 1);
+      return as<V>(_mm256_shuffle_epi8(own, as<__m256i>(index_ | crosses)) |
+                   _mm256_shuffle_epi8(swapped, as<__m256i>(index_ | ~crosses)));
     }
 #endif
     if constexpr (kBytes == 16) return as<V>(pick_bytes(as<Raw<16>>(v), index_));
   }
 
   using Index =
-      std::conditional_t<kBytes == 16, int8_t, std::conditional_t<Unit == 2, int16_t, int32_t>>;
+      std::conditional_t<kBytes == 16 || (kBytes == 32 && Unit < 4), int8_t,
+                         std::conditional_t<Unit == 2, int16_t, int32_t>>;
   using Indices = Vector<Index, kBytes>;
   Indices index_{};
 };
@@ -112,7 +120,9 @@ class Spread {
 template <typename F>
 void visit_unit(int64_t item_bytes, F f) {
   if (item_bytes % 4 == 0) return f(std::integral_constant<int, 4>{});
-  if (item_bytes % 2 == 0) return f(std::integral_constant<int, 2>{});
+  if constexpr (Shuffle<2>::kBytes > Shuffle<1>::kBytes) {
+    if (item_bytes % 2 == 0) return f(std::integral_constant<int, 2>{});
+  }
   f(std::integral_constant<int, 1>{});
 }
 

@@ -29,6 +29,14 @@ inline int64_t bytes_to_align(const void* at, int64_t alignment) {
   return -reinterpret_cast<uintptr_t>(at) % alignment;
 }
 
+// Asks for the line that a loop will soon overwrite, which the processor would do too late. It need
+// not exist.
+template <typename T>
+JAXGRAD_INLINE inline void prefetch_result(const T* to, int64_t index = 0) {
+  const uintptr_t base = reinterpret_cast<uintptr_t>(to) + kPrefetchBytes / 2;
+  __builtin_prefetch(reinterpret_cast<const T*>(base) + index);
+}
+
 // Stores a whole vector, which must be aligned if it goes past the caches.
 template <bool kBypass, typename V>
 JAXGRAD_INLINE inline void store_whole(void* to, V v) {

@@ -5,14 +5,6 @@
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
 
-// Calls `f` with each of 0, 1, ... kCount - 1, as a constant.
-template <int kCount, typename F>
-JAXGRAD_INLINE inline void unrolled(const F& f) {
-  [&]<int... I>(std::integer_sequence<int, I...>) JAXGRAD_INLINE {
-    (f(std::integral_constant<int, I>{}), ...);
-  }(std::make_integer_sequence<int, kCount>());
-}
-
 // Transposes pieces of `kPiece` lanes within groups of `kGroup`, by rounds of perfect shuffles.
 template <typename R, int kPiece, int kGroup>
 JAXGRAD_INLINE inline void transpose_pieces(Vector<R> (&rows)[kLanes<R>]) {

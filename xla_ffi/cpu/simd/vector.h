@@ -54,6 +54,14 @@ inline To as(From from) {
   return __builtin_bit_cast(To, from);
 }
 
+// Calls `f` with each of 0, 1, ... kCount - 1, as a constant.
+template <int kCount, typename F>
+JAXGRAD_INLINE inline void unrolled(const F& f) {
+  [&]<int... I>(std::integer_sequence<int, I...>) JAXGRAD_INLINE {
+    (f(std::integral_constant<int, I>{}), ...);
+  }(std::make_integer_sequence<int, kCount>());
+}
+
 // The vector whose lane i is `f(i)`.
 template <typename V, typename F>
 inline V tabulate(F f) {

@@ -17,7 +17,7 @@ class Cycle {
   // Bfloat16 is shuffled as it is stored, two vectors' worth at a time and each from a load of its
   // own.
   static constexpr bool kStored = std::is_same_v<T, BFloat16>;
-  using StoredPicker = std::conditional_t<Shuffle<2>::kBytes == kVectorBytes, Shuffle<2>, Spread>;
+  using StoredPicker = std::conditional_t<kVectorBytes == 64, Shuffle<2>, Spread>;
   using Picker = std::conditional_t<kStored, StoredPicker, Shuffle<4>>;
   static constexpr int kLaneBytes = kStored ? sizeof(T) : sizeof(Real<T>);
 

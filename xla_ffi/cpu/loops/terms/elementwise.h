@@ -16,6 +16,7 @@ class Products {
   static constexpr int64_t kCacheLine = kCacheLineBytes / kItem;
   // Aligning the stores of a shorter line would take longer than it saves.
   static constexpr int64_t kLongLine = 8 * kLanes<T>;
+  static constexpr int64_t kJoined = (4 << 10) / kItem;
 
  public:
   Products(const Steps& steps, const Reader& a, const Reader& b, const Axes& b_axes,
@@ -36,19 +37,18 @@ class Products {
   void run(Odometer<3>& lines, int64_t blocks, Offsets<2> ahead) const {
     using L = Line<T, kProduct, kMotion>;
     const int64_t length = blocks * steps_.block;
-    // A box may start or end within a vector.
-    const bool bypass =
-        past_caches_ && whole_vectors_ &&
-        in_whole_stores(result_ + lines.offset[kResult], length * kItem, kVectorBytes);
     if constexpr (kTuned) {
-      if (cycle_ && cycle_->suits && blocks >= cycle_->blocks)
-        return visit_bypass(bypass, [&](auto past) { by_cycles<past, L::kStands>(lines, blocks); });
+      if (cycle_ && cycle_->suits && blocks >= cycle_->blocks) {
+        return visit_bypass(whole_vectors_ && bypasses_from(lines.offset[kResult], length),
+                            [&](auto past) { by_cycles<past, L::kStands>(lines, blocks); });
+      }
+      if constexpr (kMotion == Motion::kStreams) {
+        if (const int64_t joined = lines_to_join(lines, length); joined > 1)
+          return by_joined_lines<L>(lines, length, joined);
+      }
       if constexpr (kMotion != Motion::kAny) {
-        if (!cycle_ && length >= L::kStoreLanes) {
-          if (!past_caches_ && length < kLongLine) return short_lines<L>(lines, length, ahead);
-          return visit_bypass(bypass,
-                              [&](auto past) { by_vectors<L, past>(lines, length, ahead); });
-        }
+        if (!cycle_ && length >= L::kStoreLanes)
+          return in_vectors<L>(lines, length, b_, ahead, whole_vectors_);
       }
     }
     by_steps<L>(lines, length);
@@ -56,6 +56,52 @@ class Products {
 
  private:
   enum { kA, kB, kResult };
+
+  // A box may start or end within a vector.
+  bool bypasses_from(int64_t first, int64_t length) const {
+    return past_caches_ && in_whole_stores(result_ + first, length * kItem, kVectorBytes);
+  }
+
+  template <typename L>
+  void in_vectors(Odometer<3>& lines, int64_t length, const Reader& b, Offsets<2> ahead,
+                  bool whole_vectors) const {
+    if (!past_caches_ && length < kLongLine) return short_lines<L>(lines, length, b, ahead);
+    visit_bypass(whole_vectors && bypasses_from(lines.offset[kResult], length),
+                 [&](auto past) { by_vectors<L, past>(lines, length, b, ahead); });
+  }
+
+  // Short lines that lie end to end and share their `b` make one long line, beside copies of that.
+  // This many are whole cache lines, if there are enough to repay the copying.
+  static int64_t lines_to_join(const Odometer<3>& lines, int64_t length) {
+    if (lines.stride() != Offsets<3>{length, 0, length} || 4 * length > kJoined) return 1;
+    const int64_t most = std::min(kJoined / length, lines.inner_count() / 4),
+                  unit = kCacheLine / std::gcd(length, kCacheLine);
+    return most * length < kLongLine ? 1 : most < unit ? most : most / unit * unit;
+  }
+
+  template <typename L>
+  [[gnu::noinline]] void by_joined_lines(const Odometer<3>& lines, int64_t length,
+                                         int64_t joined) const {
+    alignas(kCacheLineBytes) T copies[kJoined];
+    Reader b = b_;
+    b.data = copies;
+    const int64_t total = lines.inner_count() * length, line = joined * length;
+    Odometer<3> groups = lines.outer();
+    for (int64_t left = groups.count(); left > 0; --left, groups.next()) {
+      const auto [a_at, b_at, first] = groups.offset;
+      std::memcpy(copies, b_.data + b_at, length * kItem);
+      for (int64_t done = length; done < line; done *= 2)
+        std::memcpy(copies + done, copies, std::min(done, line - done) * kItem);
+      // The rest overlaps what is before it, if it is under a vector.
+      const int64_t rest = total % line, last = rest < L::kStoreLanes ? 2 * rest : rest;
+      Odometer<3> whole, tail;
+      whole.add(total / line, {line, 0, line});
+      whole.offset = {a_at, 0, first};
+      tail.offset = {a_at + total - last, 0, first + total - last};
+      in_vectors<L>(whole, line, b, {kAhead, 0}, true);
+      if (rest > 0) in_vectors<L>(tail, last, b, {kAhead, 0}, true);
+    }
+  }
 
   // Calls `write(to, begin, end)` for pieces of a line of `length` units, each of `unit` elements.
   // None is shorter than `least`.
@@ -71,8 +117,9 @@ class Products {
 
   // A line's last vector overlaps the one before, so nothing is read or written past its end.
   template <typename L>
-  [[gnu::noinline]] void short_lines(Odometer<3>& lines, int64_t length, Offsets<2> ahead) const {
-    const Reader a = a_, b = b_;
+  [[gnu::noinline]] void short_lines(Odometer<3>& lines, int64_t length, const Reader& given,
+                                     Offsets<2> ahead) const {
+    const Reader a = a_, b = given;
     T* const result = result_;
     const int64_t last = length - L::kStoreLanes;
     lines.for_each([&](const Offsets<3>& at) JAXGRAD_INLINE {
@@ -80,7 +127,7 @@ class Products {
       T* const to = result + at[kResult];
 #pragma GCC unroll 8
       for (int i = 0; i < kLongLine; i += L::kStoreLanes) {
-        if (i % kCacheLine == 0) line.prefetch(i, ahead);
+        if (i % kCacheLine == 0) line.prefetch(i, ahead), prefetch_result(to, i);
         if (i >= last) break;
         store_raw(to + i, line.encoded_at(a, b, i));
       }
@@ -90,9 +137,10 @@ class Products {
 
   // The same, with stores that are aligned or go past the caches.
   template <typename L, bool kBypass>
-  [[gnu::noinline]] void by_vectors(Odometer<3>& lines, int64_t length, Offsets<2> ahead) const {
+  [[gnu::noinline]] void by_vectors(Odometer<3>& lines, int64_t length, const Reader& given,
+                                    Offsets<2> ahead) const {
     constexpr int64_t kStep = L::kStoreLanes;
-    const Reader a = a_, b = b_;
+    const Reader a = a_, b = given;
     T* const result = result_;
     Staging::Buffer buffer;
     Staging staging(buffer, !kBypass && past_caches_);
@@ -115,11 +163,13 @@ class Products {
         }
         for (; i + kCacheLine <= end; i += kCacheLine) {
           line.prefetch(i, ahead);
+          if (!kBypass) prefetch_result(to, i - begin);
 #pragma GCC unroll 8
           for (int j = 0; j < kCacheLine; j += kStep) put(i + j);
         }
         if (i == end) return;
         line.prefetch(i, ahead);
+        if (!kBypass) prefetch_result(to, i - begin);
         for (; i < end - kStep; i += kStep) put(i);
         put(end - kStep);
       };
@@ -147,6 +197,7 @@ class Products {
       const auto put_cycle = [&](T* to, const T* from, int64_t b_at) JAXGRAD_INLINE {
         const auto put = [&](int64_t i, auto factors) JAXGRAD_INLINE {
           prefetch_at(from, kAhead, i * C::kStep);
+          if (!kBypass) prefetch_result(to, i * C::kStep);
           store_whole<kBypass>(to + i * C::kStep, C::times(a, from + i * C::kStep, factors));
         };
         if constexpr (kStands) {
