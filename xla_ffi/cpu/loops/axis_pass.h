@@ -14,8 +14,8 @@ struct Extent {
   Bounds<int64_t> sources, outputs;
 };
 
-// Prefetches the next tile's sources a little at a time, so that the memory does not stand idle
-// while this tile's passes work within the cache. They need not exist.
+// Prefetches the next tile's larger side a little at a time, so that the memory does not stand idle
+// while this tile's passes work within the cache. It need not exist.
 struct Lookahead {
   // For each vector that a pass writes. Any more would fill the processor's queue and stall it.
   static constexpr int kPrefetches = kVectorBytes > 32 ? 2 : 1;
@@ -23,7 +23,6 @@ struct Lookahead {
   uintptr_t next, step;  // From one prefetch to the next, up to two cache lines.
 
   JAXGRAD_INLINE void fetch(int vectors) {
-    if (!step) return;
 #pragma GCC unroll 8
     for (int i = 0; i < vectors * kPrefetches; ++i, next += step)
       prefetch_at(reinterpret_cast<const std::byte*>(next), 0);
@@ -37,6 +36,7 @@ class AxisPass {
   static constexpr int64_t kStep = kLanes<R>, kTogether = 4;
   // Sums of more than five rows this wide are quicker four vectors at a time, in `any_row`.
   static constexpr int64_t kWideRow = 8 * kStep;
+  static constexpr int64_t kShortRow = 5 * kStep;
   // Rows this long repay the search for their ranges, and are best written in order.
   static constexpr int64_t kLongRow = 64 * kStep;
 
@@ -134,7 +134,9 @@ class AxisPass {
   template <bool kBypass, bool kDivides, typename From, typename To>
   void add_series(const From* from, To* to, const Series& given, const Divisor<R>& divisor,
                   Lookahead& ahead) const {
-    const Series series = given;
+    Series series = given;
+    if (series.length < kShortRow && series.slabs > series.count)
+      std::swap(series.slabs, series.count), std::swap(series.slab_step, series.step);
     const Divisor<R> divide = divisor;
     Lookahead lookahead = ahead;
     const int64_t width = width_, rows = series.rows, length = series.length;
@@ -164,6 +166,17 @@ class AxisPass {
           const V v = mean([=](int64_t i) JAXGRAD_INLINE { return load(a + i, length); });
           store_raw<sizeof(To)>(b, encode<To>(v), length * sizeof(To));
         });
+      } else if (!kBypass && length < kShortRow) {
+        // A loop along so short a row would be mostly bookkeeping, so this goes down the columns.
+        for (int64_t slab = 0; slab < series.slabs; ++slab) {
+          for (int64_t column = 0; column < length; column += kStep) {
+            const From* a = from + slab * series.slab_step[0] + std::min(column, last);
+            To* b = to + slab * series.slab_step[1] + std::min(column, last);
+            const auto [a_step, b_step] = series.step;
+            for (To* const end = b + series.count * b_step; b != end; a += a_step, b += b_step)
+              put(a, b);
+          }
+        }
       } else {
         for_each([&](const From* a, To* b) JAXGRAD_INLINE {
           int64_t i = 0;

@@ -122,7 +122,7 @@ constexpr int64_t kRunAheadBytes = 4 * kCacheLineBytes;
 template <bool kLoads, typename T>
 [[gnu::noinline]] void move_runs(T* const (&runs)[kLanes<T>], int64_t lanes, int64_t length,
                                  Reals<T>* stage, Cursor cursor,
- int64_t ahead = kRunAheadBytes / sizeof(T)) {
+                                 int64_t ahead = kRunAheadBytes / sizeof(T)) {
   constexpr int kSide = kLanes<T>;
   Reals<T> square[kSide];
   if (length < kSide) {

@@ -129,7 +129,7 @@ class WalkCopy {
 
   template <typename F>
   JAXGRAD_INLINE void visit_stands(F f) const {
-    kTuned && step_.advance == 0 ? f(std::bool_constant<kTuned>{}) : f(std::false_type{});
+    kTuned&& step_.advance == 0 ? f(std::bool_constant<kTuned>{}) : f(std::false_type{});
   }
 
   // Calls `f` with `kBypass` and `kStands` for `Step::take`.
@@ -202,7 +202,8 @@ class WalkCopy {
                     at = lines.offset[0] + first * advance,
                     bytes = std::min(steps * width, line_bytes_ - first * width);
       std::byte* const to = staging.open(line + first * width);
-      staging.used() ? copy_part(at, to, steps, bytes + kBytes) : copy_aligned(at, to, steps, bytes);
+      staging.used() ? copy_part(at, to, steps, bytes + kBytes)
+                     : copy_aligned(at, to, steps, bytes);
       staging.close(bytes);
       left -= steps;
       if ((first += steps) < line_steps_) continue;
@@ -225,7 +226,8 @@ class WalkCopy {
     copy_part(at + blocks * block_stride_, to + head, ceil_div(bytes - head, kBytes), bytes - head);
   }
 
-  // Takes `steps` from within a line, and writes at most `bytes`. Only those at the ends need checks.
+  // Takes `steps` from within a line, and writes at most `bytes`. Only those at the ends need
+  // checks.
   [[gnu::noinline]] void copy_part(int64_t at, std::byte* to, int64_t steps, int64_t bytes) const {
     const Step step = step_;
     const auto is_safe = [&](int64_t i) JAXGRAD_INLINE {

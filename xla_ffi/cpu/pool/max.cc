@@ -130,8 +130,8 @@ void pool(const MaxPoolPlan& plan, const Threads& threads) {
 void run(const MaxPoolPlan& plan, const Threads& threads) {
   if (pools_in_place(plan)) {
     const auto& [slices, rows, columns] = plan.axes;
-    const Pooling pooling{plan.dtype, plan.batch, plan.channels, {slices, rows, columns}, 1,
-                          plan.source, plan.result};
+    const Pooling pooling{plan.dtype, plan.batch,  plan.channels, {slices, rows, columns},
+                          1,          plan.source, plan.result};
     return plan.dtype == DType::kF32 ? PoolPasses<float, Max>(pooling, false).run(threads)
                                      : PoolPasses<BFloat16, Max>(pooling, false).run(threads);
   }

@@ -101,7 +101,7 @@ class Placer {
   Placer(const MaxPoolGradPlan& plan, int64_t windows, R* sums, int64_t first, int64_t positions,
          int64_t used)
       : plan_(plan),
- source_(plan.source, windows),
+        source_(plan.source, windows),
         indices_(plan.indices, windows),
         sums_(sums),
         first_(first),
@@ -120,7 +120,8 @@ class Placer {
       prefetch_at(static_cast<const T*>(plan_.source), kPrefetchBytes / sizeof(T), start + i);
       prefetch_at(static_cast<const R*>(plan_.indices), kPrefetchBytes / sizeof(R), start + i);
       const Unsigned position = as<Unsigned>(indices_.load(start + i)) - first;
-      const Bits<R> slot = as<Bits<R>>(position * used + as<Unsigned>(load_raw<kVectorBytes>(cycle_ + c)) + origin);
+      const Bits<R> slot =
+          as<Bits<R>>(position * used + as<Unsigned>(load_raw<kVectorBytes>(cycle_ + c)) + origin);
       // What is not the piece's adds zero to its first element.
       const Bits<R> own = position < as<Unsigned>(positions + Bits<R>{});
       store_raw(slots_ + count, slot & own);
@@ -142,9 +143,8 @@ class Placer {
     std::fill(slots_ + count, slots_ + length * kStreams, 0);
     std::fill(terms_ + count, terms_ + length * kStreams, 0);
     for (int64_t i = 0; i < length; ++i) {
-      unrolled<kStreams>([&](auto k) JAXGRAD_INLINE {
-        sums[slots_[k * length + i]] += terms_[k * length + i];
-      });
+      unrolled<kStreams>(
+          [&](auto k) JAXGRAD_INLINE { sums[slots_[k * length + i]] += terms_[k * length + i]; });
     }
   }
 
@@ -191,7 +191,8 @@ void place(const MaxPoolGradPlan& plan, int64_t example, int64_t maps, const Reg
     for (int64_t z = deep.begin; z < deep.end; ++z) {
       for (int64_t y = down.begin; y < down.end; y += joined_rows) {
         for (int64_t x = across.begin; x < across.end; x += joined_columns) {
-          const int64_t window = (example + map) * windows + (z * rows.count + y) * columns.count + x;
+          const int64_t window =
+              (example + map) * windows + (z * rows.count + y) * columns.count + x;
           placer.add(window * channels + first_channel, joined_rows * joined_columns * used, map);
         }
       }
@@ -220,8 +221,8 @@ void run(const MaxPoolGradPlan& plan, const Threads& threads) {
     if (plan.axes[a].max_holders() > 1) halo = (plan.axes[a].max_elements() - 1) * inner;
   }
   // Each piece that a window reaches places its terms, so pieces outgrow that while they are many.
-  const int64_t wanted = std::min({4 * halo, plan.batch * size.volume() / 16,
-                                   kWorkspaceCapacity / 8 / block});
+  const int64_t wanted =
+      std::min({4 * halo, plan.batch * size.volume() / 16, kWorkspaceCapacity / 8 / block});
   Triple extent;
   for (int64_t a = 2, room = std::max(kPieceBytes / 4 / block, compares ? 0 : wanted); a >= 0;
        room /= size[a--]) {

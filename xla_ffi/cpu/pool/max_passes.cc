@@ -118,8 +118,8 @@ class MaxPasses {
       Triple taps{1, 1, 1}, steps{1, 1, 1};
       for (outer = inner; outer >= 0; --outer) {
         const DilatedWindows& axis = plan.axes[outer];
-        const int64_t apart = (taps.volume() + kStoreCost) * extent[outer] +
-                              axis.window * tiles.results[outer];
+        const int64_t apart =
+            (taps.volume() + kStoreCost) * extent[outer] + axis.window * tiles.results[outer];
         if (outer < inner && taps.volume() * axis.window * tiles.results[outer] > apart) break;
         taps[outer] = axis.window, steps[outer] = axis.stride, extent[outer] = tiles.results[outer];
       }

@@ -47,9 +47,11 @@ class PoolPasses {
       written += static_cast<double>(slabs) * axes[i].outputs * width / kLanes<T>;
     }
     for (int i = 0; i < cut; ++i) gathers_ |= !axes[i].is_identity();
-    // Where a tile has one run of sources, the next one's follow it.
-    if (!transposed && !gathers_ && pass_count_ > 0) {
-      const double bytes = static_cast<double>(plan.batch) * source_stride_[0] * sizeof(T);
+    // The next tile's results follow this one's, and so do its sources if they are one run.
+    grows_ = result_stride_[0] > source_stride_[0];
+    if ((grows_ || !gathers_) && pass_count_ > 0) {
+      const double bytes = static_cast<double>(plan.batch) *
+                           std::max(source_stride_[0], result_stride_[0]) * sizeof(T);
       lookahead_step_ = static_cast<uintptr_t>(
           std::min<double>(bytes / written / Lookahead::kPrefetches, 2 * kCacheLineBytes));
     }
@@ -139,8 +141,11 @@ class PoolPasses {
       divisors_->divide(source, spare, sources, outer_factor(index));
       hand_over();
     }
-    const T* const next = lookahead_step_ ? source + sources.size() * source_stride_[cut] : source;
-    Lookahead lookahead{reinterpret_cast<uintptr_t>(next), lookahead_step_};
+    const T* const next = grows_ ? result + outputs.size() * result_stride_[cut]
+                                 : source + sources.size() * source_stride_[cut];
+    Lookahead lookahead = lookahead_step_ && !(grows_ && bypass)
+                              ? Lookahead{reinterpret_cast<uintptr_t>(next), lookahead_step_}
+                              : Lookahead{reinterpret_cast<uintptr_t>(buffers), 0};
     for (int n = 0; n < pass_count_; ++n) {
       const int axis = order_[n];
       Extent extent{1, sources, outputs};
@@ -216,7 +221,7 @@ class PoolPasses {
   int64_t source_stride_[kAxes], result_stride_[kAxes];
   std::optional<AxisPass<R, Op>> passes_[kAxes];
   int order_[kAxes], pass_count_ = 0;
-  bool gathers_ = false;
+  bool gathers_ = false, grows_;
   uintptr_t lookahead_step_ = 0;
   Divisor<R> divide_, one_;
   std::optional<PoolDivisors<R>> divisors_;  // Only where they differ between windows.

@@ -15,9 +15,11 @@ constexpr int kRank = ResizePlan::kRank, kLast = ResizePlan::kLast;
 // The workspace holds a tile twice.
 constexpr int64_t kHeldBytes = kWorkspaceBytes / 2;
 // Tiles of this size are many enough for the threads, and long enough for the prefetchers.
-constexpr int64_t kMovedBytes = 512 << 10;
+constexpr int64_t kMovedBytes = 256 << 10;
 // Lines go together until their rows have this many elements, to repay reading a result's run.
 constexpr int64_t kTogetherLanes = 256;
+// So many repay loading the terms of a vector, and stay in the L1 cache from one to the next.
+constexpr int64_t kPickedLines = 32;
 // Starting a run of memory costs about as much as moving this much more of it.
 constexpr int64_t kRunBytes = 2 << 10;
 
@@ -114,14 +116,7 @@ class Resize {
       result += begin * result_strides_[a];
     }
 
-    // Shuffles leave the memory idle, so they ask for what the next pass will need of it.
-    const auto span = [](const T* first, int64_t begin, int64_t end) -> Bounds<uintptr_t> {
-      const auto address = reinterpret_cast<uintptr_t>(first);
-      return {address + begin * sizeof(T), address + end * sizeof(T)};
-    };
-    const int64_t run = ResizeTiles::run(plan_, extents, &Band::size);
-    const auto next_sources = span(source, run, std::min<int64_t>(2 * run, end - source)),
-               own_results = span(result, 0, ResizeTiles::run(plan_, sizes, &Band::count));
+    const T* const next_source = source + ResizeTiles::run(plan_, extents, &Band::size);
     const auto held = [](int p) { return reinterpret_cast<R*>(workspace() + p % 2 * kHeldBytes); };
     Sizes from = source_strides_;
     for (int p = 0; p < tiles_.passes; ++p) {
@@ -132,13 +127,38 @@ class Resize {
       const BandPart part{plan_.axes[axis], read[axis], written[axis]};
       const Lines lines(axis, extents, from, to);
       const auto pass = [&](const auto* in, int64_t readable, auto* out) {
-        if (axis == kLast && picks_)
-          return by_picks(part, lines, in, readable, out, is_last ? next_sources : own_results);
-        const int64_t together = ceil_div(kTogetherLanes, lines.width);
+        const bool picks = axis == kLast && picks_;
+        const int64_t together = picks ? kPickedLines : ceil_div(kTogetherLanes, lines.width);
+        // Lines that go together are not in the order of memory, so each prefetches for the next.
+        const auto distance = [&](int64_t stride) {
+          const int64_t span = lines.axes[0].size > 1 && together > 1 ? together * stride : 0;
+          return std::max<int64_t>(span, kPrefetchBytes / sizeof(T));
+        };
+        // Shuffles leave the memory idle, so they ask for what the next pass will need of it.
+        const auto towards = [&](const T* wanted, const auto* own) -> int64_t {
+          const auto bytes = reinterpret_cast<intptr_t>(wanted) - reinterpret_cast<intptr_t>(own);
+          return picks ? bytes / int64_t{sizeof(*own)} : 0;
+        };
+        const Offsets<2> ahead{p == 0 ? distance(lines.axes[0].from) : towards(next_source, in),
+                               is_last ? distance(lines.axes[0].to) : towards(result, out)};
+        // Shuffles load past a line, which the last of an array must not.
+        const int64_t last_start = readable - part.sources.size() * lines.width - kLanes<R>;
         lines.for_each(together, [&](int64_t from_at, int64_t to_at, int64_t count) {
-          const Strided group{count, lines.axes[0].from, lines.axes[0].to};
-          weigh_rows(part, in + from_at, out + to_at, {1, from[axis], to[axis]}, lines.width,
-                     group);
+          Strided group{count, lines.axes[0].from, lines.axes[0].to};
+          if (picks) {
+            while (group.size > 0 && from_at + (group.size - 1) * group.from > last_start)
+              --group.size;
+            if (group.size > 0) {
+              picks_->run(in + from_at, part.sources.begin * lines.width, out + to_at,
+                          {part.results.begin * lines.width, part.results.end * lines.width}, group,
+                          ahead);
+            }
+            if (group.size == count) return;
+            from_at += group.size * group.from, to_at += group.size * group.to;
+            group.size = count - group.size;
+          }
+          weigh_rows(part, in + from_at, out + to_at, {1, from[axis], to[axis]}, lines.width, group,
+                     ahead);
         });
       };
       const auto pass_from = [&](const auto* in, int64_t readable) {
@@ -147,32 +167,6 @@ class Resize {
       p == 0 ? pass_from(source, end - source) : pass_from(held(p - 1), kHeldBytes / sizeof(R));
       from = to;
     }
-  }
-
-  template <typename From, typename To>
-  void by_picks(const BandPart& part, const Lines& lines, const From* from, int64_t readable,
-                To* to, Bounds<uintptr_t> ahead) const {
-    constexpr int kLines = Picks<R>::kLines;
-    const int64_t width = lines.width,
-                  last_start = readable - part.sources.size() * width - kLanes<R>;
-    std::array<const From*, kLines> sources;
-    std::array<To*, kLines> results;
-    int count = 0;
-    const auto flush = [&] {
-      // A group that is short does its first line again.
-      for (; count < kLines; ++count) sources[count] = sources[0], results[count] = results[0];
-      picks_->run(sources, part.sources.begin * width, results,
-                  {part.results.begin * width, part.results.end * width}, ahead);
-      count = 0;
-    };
-    lines.for_each(1, [&](int64_t from_at, int64_t to_at, int64_t) {
-      if (from_at > last_start) [[unlikely]]
-        return weigh_rows(part, from + from_at, to + to_at, {1, width, width}, width, {});
-      sources[count] = from + from_at;
-      results[count] = to + to_at;
-      if (++count == kLines) flush();
-    });
-    if (count) flush();
   }
 
   const ResizePlan& plan_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "xla_ffi/cpu/loops/sums.h"
-#include "xla_ffi/cpu/simd/transpose.h"
+#include "xla_ffi/cpu/simd/stores.h"
 #include "xla_ffi/plan/band.h"
 
 namespace jaxgrad::cpu::JAXGRAD_ISA {
@@ -21,28 +21,63 @@ struct Strided {
 // does.
 template <typename From, typename To>
 [[gnu::noinline]] void weigh_rows(const BandPart part, const From* from, To* to, const Strided rows,
-                                  int64_t width, const Strided lines) {
+                                  int64_t width, const Strided lines, const Offsets<2> ahead) {
   using R = Real<From>;
   constexpr int64_t kStep = kLanes<R>;
+  // A loop along a shorter row would be mostly bookkeeping, so that goes down the columns.
+  constexpr int64_t kShortRow = 4 * kStep;
+  constexpr int64_t kLongRow = 16 * kStep;  // It repays aligning its stores.
   const Band band = part.band;
   for (int64_t j = part.results.begin; j < part.results.end; ++j, to += rows.to) {
     const Band::Run run = band.clipped(band.runs[j], part.sources);
     const R* const weights = static_cast<const R*>(band.weights) + j * band.taps;
+    const From* const first = from + (run.begin - part.sources.begin) * rows.from;
+    const int64_t last_row = (run.length - 1) * rows.from;
     const auto each_line = [&](auto f) JAXGRAD_INLINE {
-      const From* const first = from + (run.begin - part.sources.begin) * rows.from;
       for (int64_t i = 0; i < lines.size; ++i) f(first + i * lines.from, to + i * lines.to);
     };
 
     // `sum(row)` is given a function that loads a vector of row k.
     const auto fill = [&](auto sum) JAXGRAD_INLINE {
-      each_line([&](const From* first, To* out) JAXGRAD_INLINE {
-        const auto at = [&](int64_t i, auto... lanes) JAXGRAD_INLINE {
-          return sum([&](int k)
-                         JAXGRAD_INLINE { return load(first + k * rows.from + i, lanes...); });
-        };
-        if (width < kStep) return store(out, at(0, width), width);
-        for (int64_t i = 0; i < width - kStep; i += kStep) store(out + i, at(i));
-        store(out + width - kStep, at(width - kStep));
+      const auto at = [&](const From* in, auto... lanes) JAXGRAD_INLINE {
+        return sum([&](int k) JAXGRAD_INLINE { return load(in + k * rows.from, lanes...); });
+      };
+      if (width < kStep) {
+        return each_line([&](const From* in, To* out)
+                             JAXGRAD_INLINE { store(out, at(in, width), width); });
+      }
+      // A row's last vector overlaps the one before.
+      const int64_t last = width - kStep;
+      if (width < kShortRow && lines.size > 1) {
+        for (int64_t i = 0; i < width; i += kStep) {
+          const From* in = first + std::min(i, last);
+          To* out = to + std::min(i, last);
+          for (int64_t n = lines.size; n > 0; --n, in += lines.from, out += lines.to) {
+            prefetch_at(in, ahead[0]), prefetch_at(out, ahead[1]);
+            store(out, at(in));
+          }
+        }
+        return;
+      }
+      each_line([&](const From* in, To* out) JAXGRAD_INLINE {
+        // A store that straddles two cache lines costs as much as two.
+        int64_t i = 0;
+        if (width >= kLongRow) {
+          store(out, at(in));
+          i = kStep - reinterpret_cast<uintptr_t>(out) / sizeof(To) % kStep;
+        }
+        for (; i + kStep < last; i += 2 * kStep) {
+          unrolled<2>([&](auto k) JAXGRAD_INLINE {
+            const int64_t own = i + k * kStep;
+            // Most of the rows that no earlier result has read are the last two.
+            prefetch_at(in, ahead[0] + last_row - k * rows.from, own);
+            if (k * kVectorBytes % kCacheLineBytes == 0) prefetch_result(out, own);
+            store(out + own, at(in + own));
+          });
+        }
+        if (i < last) store(out + i, at(in + i));
+        prefetch_at(in, ahead[0] + last_row, last), prefetch_result(out, last);
+        store(out + last, at(in + last));
       });
     };
     const auto of_few = [&]<int kRows>(std::integral_constant<int, kRows>) JAXGRAD_INLINE {
@@ -65,12 +100,12 @@ template <typename From, typename To>
     } else if (kTuned && run.length == 3) {
       of_few(std::integral_constant<int, 3>{});
     } else {
-      each_line([&](const From* first, To* out) JAXGRAD_INLINE {
+      each_line([&](const From* in, To* out) JAXGRAD_INLINE {
         const auto add_group = [&](int64_t done, int64_t count, int64_t begin, int64_t end,
                                    auto use) JAXGRAD_INLINE {
           add_rows<From>(
               count, width, begin, end,
-              [&](int64_t k) JAXGRAD_INLINE { return first + (done + k) * rows.from; },
+              [&](int64_t k) JAXGRAD_INLINE { return in + (done + k) * rows.from; },
               [&](int64_t k, Vector<R> v) JAXGRAD_INLINE { return v * weights[done + k]; }, use);
         };
         sum_across<R>(run.length, ceil_div(width, kStep), add_group,

@@ -79,9 +79,8 @@ class Shuffle {
     if constexpr (kBytes == 16) return as<V>(pick_bytes(as<Raw<16>>(v), index_));
   }
 
-  using Index =
-      std::conditional_t<kBytes == 16 || (kBytes == 32 && Unit < 4), int8_t,
-                         std::conditional_t<Unit == 2, int16_t, int32_t>>;
+  using Index = std::conditional_t<kBytes == 16 || (kBytes == 32 && Unit < 4), int8_t,
+                                   std::conditional_t<Unit == 2, int16_t, int32_t>>;
   using Indices = Vector<Index, kBytes>;
   Indices index_{};
 };
