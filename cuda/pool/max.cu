@@ -212,6 +212,7 @@ void enqueue_with(const Plan& plan, bool forward, Launch launch) {
 }  // namespace
 
 void enqueue(const MaxPoolPlan& plan, Queue& queue) {
+  if (enqueue_pool_slides(plan, queue)) return;
   enqueue_with(
       plan, true,
       [&]<typename T, bool kVectors>(T, std::bool_constant<kVectors>, Grid grid, const auto& args) {
@@ -221,6 +222,7 @@ void enqueue(const MaxPoolPlan& plan, Queue& queue) {
 }
 
 void enqueue(const MaxPoolGradPlan& plan, Queue& queue) {
+  if (enqueue_pool_slides(plan, queue)) return;
   enqueue_with(
       plan, false,
       [&]<typename T, bool kVectors>(T, std::bool_constant<kVectors>, Grid grid, const auto& args) {

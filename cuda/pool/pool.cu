@@ -36,8 +36,8 @@ Walk<N> plain_walk(const Pooling& plan) {
 }
 
 void enqueue_gather(const Gather& gather, Scratch scratch, Queue& queue) {
-  if (enqueue_pool_strips(gather, queue)) return;
-  if (!enqueue_pool_tiles<Plus>(gather, queue)) enqueue_pool_windows(gather, scratch, queue);
+  if (enqueue_pool_strips(gather, queue) || enqueue_pool_slides(gather, queue)) return;
+  if (!enqueue_pool_tiles(gather, queue)) enqueue_pool_windows(gather, scratch, queue);
 }
 
 }  // namespace

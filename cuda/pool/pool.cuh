@@ -23,14 +23,26 @@ struct Gather : Pooling {
   int64_t max_terms(int axis) const {
     return forward ? axes[axis].max_elements() : axes[axis].max_holders();
   }
+  // The divisor of every window, or 0 if they differ.
+  double common_divisor() const {
+    if (divisor) return divisor;
+    double product = 1;
+    for (const Windows& axis : axes) product *= axis.common_divisor();
+    return product;
+  }
 };
 
 // Returns false, having launched nothing, unless the windows are small and share one divisor.
 bool enqueue_pool_strips(const Gather& gather, Queue& queue);
 
+// These return false, having launched nothing, unless the windows slide, and are large enough to
+// gain from sharing their elements. Sums must share one divisor.
+bool enqueue_pool_slides(const Gather& gather, Queue& queue);
+bool enqueue_pool_slides(const MaxPoolPlan& plan, Queue& queue);
+bool enqueue_pool_slides(const MaxPoolGradPlan& plan, Queue& queue);
+
 // Returns false, having launched nothing, if a window is too large for a tile, or a map for 32
 // bits.
-template <typename Op>
 bool enqueue_pool_tiles(const Gather& gather, Queue& queue);
 
 // Takes any size of window and of map.

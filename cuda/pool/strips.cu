@@ -35,7 +35,7 @@ struct Strip {
   template <typename T>
   __device__ Strip(const Args<T>& args, int width) {
     const int lane = threadIdx.x % kWarp,
-              warp = blockIdx.x * (kThreads / kWarp) + threadIdx.x / kWarp;
+              warp = blockIdx.x * (blockDim.x / kWarp) + threadIdx.x / kWarp;
     const int i = warp * args.used_lanes + min(lane, args.used_lanes - 1);
     live = lane < args.used_lanes && i < args.threads;
     const auto [position, vector] = args.vectors.split(min(i, args.threads - 1));
@@ -228,7 +228,9 @@ bool enqueue_typed(const Gather& gather, double divisor, Queue& queue) {
                        static_cast<float>(1 / divisor),
                        static_cast<const T*>(gather.source),
                        static_cast<T*>(gather.result)};
-    queue.launch<kKernel>(name, {ceil_div(threads, used_lanes * (kThreads / kWarp))}, args);
+    // Smaller blocks spread a few strips over more SMs.
+    const int warps = threads < kThinGrid * kThreads ? 2 : kThreads / kWarp;
+    queue.launch<kKernel>(name, {ceil_div(threads, used_lanes * warps), warps * kWarp}, args);
     return true;
   };
   constexpr int V = kPerVector<T>;
@@ -250,10 +252,10 @@ bool enqueue_pool_strips(const Gather& gather, Queue& queue) {
   // More planes and columns than this for each result are better added in passes of their own.
   constexpr int64_t kMaxTerms = 9;
   const Windows& rows = gather.axes[1];
-  double divisor = gather.divisor ? gather.divisor : 1, elements = gather.batch * gather.channels;
+  const double divisor = gather.common_divisor();
+  double elements = gather.batch * gather.channels;
   for (const Windows& axis : gather.axes) {
     if (!fits_32_bits(axis)) return false;
-    divisor *= gather.divisor ? 1 : axis.common_divisor();
     // With the overhang of a strip, offsets must fit in an int32.
     elements *= std::max(axis.size, axis.count) + (&axis == &rows ? 32 : 0);
   }

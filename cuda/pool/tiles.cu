@@ -10,8 +10,6 @@
 // In every pass a thread keeps to one position in the row, and looks each row up in a table, so a
 // window's bounds are worked out once for a row or a column, never for an element. Every sum is
 // taken afresh: a running sum that subtracts would spread a NaN beyond its windows.
-//
-// "Add" and "sum" stand for whichever operator a kernel is given.
 #include "cuda/pool/tiling.cuh"
 
 namespace jaxgrad::cuda {
@@ -22,18 +20,6 @@ struct Args : PoolTiling {
   const T* from;
   T* to;
 };
-
-template <typename Op, typename W, int V>
-__device__ __forceinline__ Values<W, V> combined(Values<W, V> a, const Values<W, V>& b) {
-#pragma unroll
-  for (int i = 0; i < V; ++i) a.at[i] = Op::combine(a.at[i], b.at[i]);
-  return a;
-}
-
-template <typename Op, typename Value, typename W>
-__device__ __forceinline__ Value finished(const Value& total, W scale) {
-  return Op::finish(total, [=](const Value& value) { return value * scale; });
-}
 
 // The indices that a tile covers in the result, and those that it needs in the source.
 struct Tile {
@@ -153,7 +139,7 @@ __device__ __forceinline__ void for_each_position(const Columns& columns, F f) {
 }
 
 // Makes a pass's rows from the source, a vector at a time, and leaves them in shared memory.
-template <typename Op, typename T, int V>
+template <typename T, int V>
 __device__ __forceinline__ void add_source_rows(const PoolTiling& t, const RowPass& pass,
                                                 const Row<Wide<T>>* table, const Tile& tile,
                                                 const T* source, Wide<T>* to) {
@@ -173,9 +159,7 @@ __device__ __forceinline__ void add_source_rows(const PoolTiling& t, const RowPa
         planes = max(planes, int{rows[u].planes});
         height = max(height, int{rows[u].rows});
       }
-      Values<W, V> sums[U];
-#pragma unroll
-      for (int u = 0; u < U; ++u) sums[u] = Values<W, V>::all(Op::kIdentity);
+      Values<W, V> sums[U] = {};
 #pragma unroll 1
       for (int d = 0; d < planes; ++d) {
 #pragma unroll 1
@@ -189,18 +173,14 @@ __device__ __forceinline__ void add_source_rows(const PoolTiling& t, const RowPa
             }
           }
 #pragma unroll
-          for (int u = 0; u < U; ++u) {
-            // A term that was not loaded is zero.
-            if (Op::kIdentity == 0 || (d < rows[u].planes && h < rows[u].rows))
-              sums[u] = combined<Op>(sums[u], unpack<T, V>(terms[u]));
-          }
+          for (int u = 0; u < U; ++u) sums[u] += unpack<T, V>(terms[u]);
         }
       }
 #pragma unroll
       for (int u = 0; u < U; ++u) {
         const int r = first + u * groups;
         if (r < pass.count)
-          store_shared(to + r * t.source.row() + vector * V, finished<Op>(sums[u], rows[u].scale));
+          store_shared(to + r * t.source.row() + vector * V, sums[u] * rows[u].scale);
       }
     }
   });
@@ -230,23 +210,22 @@ struct SplitRow {
 };
 
 // One vector of a pass's row, from rows in shared memory.
-template <typename Op, typename W, int V>
+template <typename W, int V>
 __device__ __forceinline__ Values<W, V> add_shared_rows(const RowPass& pass, const Row<W>& row,
                                                         const W* first_piece) {
   const SplitRow<W, V> layout{pass.from_stride[kRows]};
-  auto sum = Values<W, V>::all(Op::kIdentity);
+  Values<W, V> sum{};
   const W* plane = first_piece + row.from;
 #pragma unroll 1
   for (int d = 0; d < row.planes; ++d, plane += pass.from_stride[kPlanes]) {
 #pragma unroll 1
-    for (int h = 0; h < row.rows; ++h)
-      sum = combined<Op>(sum, layout.read(plane + h * layout.length));
+    for (int h = 0; h < row.rows; ++h) sum += layout.read(plane + h * layout.length);
   }
-  return finished<Op>(sum, row.scale);
+  return sum * row.scale;
 }
 
 // A pass from shared memory to shared memory. It is blind to the order within a row.
-template <typename Op, typename W, int V>
+template <typename W, int V>
 __device__ __forceinline__ void add_within_shared(const PoolTiling& t, const RowPass& pass,
                                                   const Row<W>* table, const W* from, W* to) {
   using Layout = SplitRow<W, V>;
@@ -256,7 +235,7 @@ __device__ __forceinline__ void add_within_shared(const PoolTiling& t, const Row
     for (int r = first_row; r < pass.count; r += t.vectors.groups) {
       const int at = vector * Layout::kPiece;
       const auto sum =
-          bits_as<typename Layout::Pieces>(add_shared_rows<Op, W, V>(pass, table[r], from + at));
+          bits_as<typename Layout::Pieces>(add_shared_rows<W, V>(pass, table[r], from + at));
 #pragma unroll
       for (int p = 0; p < Layout::kPieces; ++p) {
         store_shared(to + r * length + p * (length / Layout::kPieces) + at, sum.at[p]);
@@ -266,7 +245,7 @@ __device__ __forceinline__ void add_within_shared(const PoolTiling& t, const Row
 }
 
 // Sums along each of `rows` rows. `writer(position, at)` gives what to call with a row and its sum.
-template <typename Op, typename W, typename Writer>
+template <typename W, typename Writer>
 __device__ __forceinline__ void sum_along_rows(const PoolTiling& t, const Tile& tile, int rows,
                                                const W* from, Writer writer) {
   constexpr int U = kRowsAtOnce;
@@ -289,17 +268,15 @@ __device__ __forceinline__ void sum_along_rows(const PoolTiling& t, const Tile& 
 #pragma unroll
       for (int u = 0; u < U; ++u)
         lines[u] = column + min(first + u * groups, rows - 1) * t.source.row();
-      W sums[U];
-#pragma unroll
-      for (int u = 0; u < U; ++u) sums[u] = Op::kIdentity;
+      W sums[U] = {};
 #pragma unroll 1
       for (int j = 0; j < terms.size() * channels; j += channels) {
 #pragma unroll
-        for (int u = 0; u < U; ++u) sums[u] = Op::combine(sums[u], lines[u][j]);
+        for (int u = 0; u < U; ++u) sums[u] += lines[u][j];
       }
 #pragma unroll
       for (int u = 0; u < U; ++u) {
-        if (first + u * groups < rows) write(first + u * groups, finished<Op>(sums[u], scale));
+        if (first + u * groups < rows) write(first + u * groups, sums[u] * scale);
       }
     }
   });
@@ -339,7 +316,7 @@ __device__ __forceinline__ void stage_source(const PoolTiling& t, const Row<Wide
   });
 }
 
-template <typename T, int V, typename Op>
+template <typename T, int V>
 __global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
     pool_shrink(const __grid_constant__ Args<T> args) {
   using W = Wide<T>;
@@ -350,16 +327,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
     const Row<W>* first = tabulate<W>(args, args.first, tile);
     const Row<W>* last = tabulate<W>(args, args.last, tile);
     __syncthreads();
-    add_source_rows<Op, T, V>(args, two_passes ? args.first : args.last, two_passes ? first : last,
-                              tile, args.from + origin(args.source, tile.source),
-                              two_passes ? outer : inner);
+    add_source_rows<T, V>(args, two_passes ? args.first : args.last, two_passes ? first : last,
+                          tile, args.from + origin(args.source, tile.source),
+                          two_passes ? outer : inner);
     __syncthreads();
     if (two_passes) {
-      add_within_shared<Op, W, V>(args, args.last, last, outer, inner);
+      add_within_shared<W, V>(args, args.last, last, outer, inner);
       __syncthreads();
     }
     T* result = args.to + origin(args.result, tile.result);
-    sum_along_rows<Op, W>(args, tile, args.last.count, inner, [&](int, const Position& at) {
+    sum_along_rows<W>(args, tile, args.last.count, inner, [&](int, const Position& at) {
       return [=](int r, W sum) {
         if (last[r].to >= 0) store(result + (last[r].to + at.offset), narrow<T>(sum));
       };
@@ -367,7 +344,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt80Registers)
   });
 }
 
-template <typename T, int V, typename Op>
+template <typename T, int V>
 __global__ void __launch_bounds__(kThreads, kBlocksAt64Registers)
     pool_grow(const __grid_constant__ Args<T> args) {
   using W = Wide<T>;
@@ -382,15 +359,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt64Registers)
     __syncthreads();
     stage_source(args, staging, tile, args.from + origin(args.source, tile.source), outer);
     __syncthreads();
-    sum_along_rows<Op, W>(args, tile, args.staging.count, outer,
-                          [&](int position, const Position&) {
-                            return [=, to = inner + layout.place(position)](int r, W sum) {
-                              to[r * layout.length] = sum;
-                            };
-                          });
+    sum_along_rows<W>(args, tile, args.staging.count, outer, [&](int position, const Position&) {
+      return
+          [=, to = inner + layout.place(position)](int r, W sum) { to[r * layout.length] = sum; };
+    });
     __syncthreads();
     if (two_passes) {
-      add_within_shared<Op, W, V>(args, args.first, first, inner, outer);
+      add_within_shared<W, V>(args, args.first, first, inner, outer);
       __syncthreads();
     }
 
@@ -402,35 +377,33 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt64Registers)
 #pragma unroll 1
       for (int r = first_row; r < args.last.count; r += args.vectors.groups) {
         const Row<W> row = last[r];
-        const Values<W, V> sum = add_shared_rows<Op, W, V>(args.last, row, from);
+        const Values<W, V> sum = add_shared_rows<W, V>(args.last, row, from);
         if (row.to >= 0) store(result + (row.to + at.offset), pack<T>(sum));
       }
     });
   });
 }
 
-template <typename T, int V, typename Op>
+template <typename T, int V>
 void enqueue_variant(const Gather& gather, const PoolTiling& tiling, Queue& queue) {
   const Args<T> args{tiling, static_cast<const T*>(gather.source), static_cast<T*>(gather.result)};
-  if (tiling.grows) return queue.launch<pool_grow<T, V, Op>>("growing tiles", tiling.grid, args);
-  queue.launch<pool_shrink<T, V, Op>>("shrinking tiles", tiling.grid, args);
+  if (tiling.grows) return queue.launch<pool_grow<T, V>>("growing tiles", tiling.grid, args);
+  queue.launch<pool_shrink<T, V>>("shrinking tiles", tiling.grid, args);
 }
 
 }  // namespace
 
-template <typename Op>
 bool enqueue_pool_tiles(const Gather& gather, Queue& queue) {
   const std::optional<PoolTiling> tiling = tile_pooling(gather);
   if (!tiling) return false;
   visit_real(gather.dtype, [&]<typename T>(T) {
-    if (tiling->width == 1) return enqueue_variant<T, 1, Op>(gather, *tiling, queue);
+    if (tiling->width == 1) return enqueue_variant<T, 1>(gather, *tiling, queue);
     if constexpr (kIsHalf<T>) {
-      if (tiling->width == 4) return enqueue_variant<T, 4, Op>(gather, *tiling, queue);
+      if (tiling->width == 4) return enqueue_variant<T, 4>(gather, *tiling, queue);
     }
-    enqueue_variant<T, kPerVector<T>, Op>(gather, *tiling, queue);
+    enqueue_variant<T, kPerVector<T>>(gather, *tiling, queue);
   });
   return true;
 }
-template bool enqueue_pool_tiles<Plus>(const Gather&, Queue&);
 
 }  // namespace jaxgrad::cuda

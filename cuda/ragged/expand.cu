@@ -6,10 +6,14 @@
 namespace jaxgrad::cuda {
 namespace {
 
-// The words of a tile for each thread, which pay for its table, and those that it has in flight. An
-// odd number of vectors of the table for each thread keeps them in different banks.
-constexpr int kPerThread = 12, kUnroll = 6;
+// The entries of the table for each thread. An odd number of vectors keeps them in different banks.
+constexpr int kPerThread = 12;
 constexpr int kTileWords = kPerThread * kThreads;
+// A tile pays for its table with at least so many words, and up to this much while tiles are many.
+constexpr int kTileBytes = 48 << 10;
+// The words that a thread has in flight.
+template <typename W>
+constexpr int kUnroll = sizeof(W) > 4 ? 6 : 12;
 
 template <typename W>
 struct Args {
@@ -104,19 +108,29 @@ __global__ void __launch_bounds__(kThreads, kBlocksAt64Registers)
   const uint32_t* table = shared_at<uint32_t>(0);
   const W* source = args.source + find_sources(args, first_row, rows) * args.row_words + first_word;
   W* result = args.result + first_row * args.row_words + first_word;
-  for (int first = threadIdx.x; first < words; first += kUnroll * kThreads) {
-    W held[kUnroll];
+  // A tile that is not as wide as a row has one row, whose entry is 0.
+  const auto fetch = [&](int i) {
+    const auto [row, word] = args.tile_width.split(i);
+    const uint32_t width = args.tile_width.divisor();
+    return load(source + (uint64_t{table[row]} * width + static_cast<uint32_t>(word)));
+  };
+  constexpr int U = kUnroll<W>;
+  int first = threadIdx.x;
+#pragma unroll 1
+  for (; first + (U - 1) * kThreads < words; first += U * kThreads) {
+    W held[U];
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      // A tile that is not as wide as a row has one row, whose entry is 0.
-      const auto [row, word] = args.tile_width.split(min(first + u * kThreads, words - 1));
-      const uint32_t width = args.tile_width.divisor();
-      held[u] = load(source + (uint64_t{table[row]} * width + static_cast<uint32_t>(word)));
-    }
+    for (int u = 0; u < U; ++u) held[u] = fetch(first + u * kThreads);
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      if (first + u * kThreads < words) store(result + first + u * kThreads, held[u]);
-    }
+    for (int u = 0; u < U; ++u) store(result + first + u * kThreads, held[u]);
+  }
+  if (first >= words) return;
+  W held[U - 1];
+#pragma unroll
+  for (int u = 0; u < U - 1; ++u) held[u] = fetch(min(first + u * kThreads, words - 1));
+#pragma unroll
+  for (int u = 0; u < U - 1; ++u) {
+    if (first + u * kThreads < words) store(result + first + u * kThreads, held[u]);
   }
 }
 
@@ -130,7 +144,11 @@ void enqueue(const RaggedExpandPlan& plan, Queue& queue) {
   visit_word(widest_word(plan.inner, plan.source, plan.result), [&]<typename W>(W) {
     const int64_t row_words = plan.inner / sizeof(W), pieces = ceil_div(row_words, kTileWords);
     const int64_t width = pieces == 1 ? row_words : round_up(ceil_div(row_words, pieces), kWarp);
-    const int tile_rows = pieces == 1 ? static_cast<int>(kTileWords / width) : 1;
+    const int64_t tile_words = std::clamp<int64_t>(lines * plan.rows * row_words / kFullGrid,
+                                                   kTileWords, kTileBytes / sizeof(W));
+    const int64_t most_rows = pieces == 1 ? std::min<int64_t>(tile_words / width, kTileWords) : 1;
+    // Whole warps of rows keep every tile aligned.
+    const int tile_rows = most_rows < 4 * kWarp ? most_rows : most_rows / kWarp * kWarp;
     const Args<W> args{offsets,
                        plan.rows,
                        lines * plan.rows,

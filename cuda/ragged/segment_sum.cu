@@ -24,9 +24,10 @@ constexpr int64_t kMaxChunks = kFullGrid;
 // Neighbouring segments differ in length, so lanes idle when a warp holds several. Rows shorter
 // than this are read in 4-byte words, which spreads each over more of a warp.
 constexpr int64_t kMinVectorRowBytes = 256;
-// A team would use only part of each sector in rows shorter than this. So the block stages all its
-// segments' rows, which lie end to end, if they are no more than twice as many as expected.
-constexpr int64_t kSectorBytes = 32, kMaxStagedBytes = 32 << 10;
+// Where rows are that short and segments few rows long, teams would spend most of their time
+// finding them. So a block stages the rows of many segments, which lie end to end, if they are no
+// more than twice as many as expected, and no segment is too long for one thread.
+constexpr int64_t kMaxStagedBytes = 32 << 10, kMaxStagedSegments = 1024, kMaxStagedRows = 128;
 
 template <typename T>
 struct Args {
@@ -36,7 +37,8 @@ struct Args {
   Divider groups;            // The teams across a row.
   int chunk_shift;           // A chunk is 2^chunk_shift rows.
   int64_t chunks;            // In a line, or 0.
-  int staged;                // The most elements that a block may stage, or 0.
+  int turns;      // The batches of teams that a block stands in for, in every group, or 0.
+  Divider width;  // Of a row, if blocks may stage.
   const T* source;
   Picks picks;
   Wide<T>* chunk_sums;  // (batch, outer, chunks, inner).
@@ -175,27 +177,58 @@ __device__ __forceinline__ Values<Wide<T>, V> sum_share(const Args<T>& args, con
   return sums;
 }
 
-// The elements of the source that hold the segments of a block, from `first` on.
+// Shared memory holds where each segment starts, and then the rows.
+constexpr int kStagedAt = round_up((kMaxStagedSegments + 1) * sizeof(int), kVectorBytes);
+
+// Sums `count` segments from `first` on through shared memory, or else returns false.
 template <typename T>
-__device__ __forceinline__ Bounds<int64_t> elements_of_block(const Args<T>& args, int64_t first) {
-  const Segment head = segment_at(args, first),
-                tail = segment_at(args, min(first + args.teams.teams(), args.all_segments) - 1);
-  return {(head.line * args.rows + head.begin) * args.inner,
-          (tail.line * args.rows + tail.end) * args.inner};
+__device__ __forceinline__ bool sum_staged(const Args<T>& args, int64_t first, int count) {
+  // Lines lie end to end too.
+  const auto row_of = [&](int64_t index) {
+    if (index == args.all_segments) return index / args.offsets.segments * args.rows;
+    const int64_t line = args.offsets.line_of(index);
+    return line * args.rows +
+           args.offsets.of_line(line).begin(index - line * args.offsets.segments);
+  };
+  const int64_t origin = row_of(first), elements = (row_of(first + count) - origin) * args.inner;
+  if (elements > kMaxStagedBytes / int64_t{sizeof(T)}) return false;
+  const int width = args.width.divisor();
+  const Span<const T> span(args.source + origin * width, elements, kStagedAt);
+  span.read();
+  int* const starts = shared_at<int>(0);
+#pragma unroll 4
+  for (int s = threadIdx.x; s <= count; s += kThreads)
+    starts[s] = (row_of(first + s) - origin) * width;
+  await_staged();
+  bool any_long = false;
+#pragma unroll 1
+  for (int s = threadIdx.x; s < count; s += kThreads)
+    any_long |= starts[s + 1] - starts[s] > kMaxStagedRows * width;
+  if (__syncthreads_or(any_long)) return false;
+
+  T* const result = args.result + first * width;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < count * width; i += kThreads) {
+    const auto [s, column] = args.width.split(i);
+    Wide<T> sum{};
+    const T* const end = &span[starts[s + 1]];
+#pragma unroll 1
+    for (const T* term = &span[starts[s] + column]; term < end; term += width) sum += widen(*term);
+    store(result + i, narrow<T>(sum));
+  }
+  return true;
 }
 
-// Shared memory holds the teams' sums, a flag for each team, and then what is staged.
+// Shared memory holds the teams' sums, and then a flag for each team.
 template <typename T, int V>
 constexpr int kFlagsAt = Teams::kRoom<Values<Wide<T>, V>>;
-template <typename T, int V>
-constexpr int kStagedAt = kFlagsAt<T, V> + kThreads * sizeof(bool);
 
+// Sums one group of columns in a segment for each team.
 template <typename T, int V, bool kPicked>
-__global__ void __launch_bounds__(kThreads, kPicked ? kBlocksAt128Registers : kBlocksAt80Registers)
-    sum_segments(const __grid_constant__ Args<T> args) {
+__device__ __forceinline__ void sum_by_teams(const Args<T>& args, uint32_t number) {
   using Sums = Values<Wide<T>, V>;
   const Teams &teams = args.teams, &block = args.whole_block;
-  const auto [batch, group] = args.groups.split(blockIdx.x);
+  const auto [batch, group] = args.groups.split(number);
   const int64_t first = int64_t{batch} * teams.teams();
   const Teams::Seat seat = teams.seat();
   const int64_t column = (int64_t{group} * teams.lanes() + seat.lane) * V;
@@ -205,19 +238,7 @@ __global__ void __launch_bounds__(kThreads, kPicked ? kBlocksAt128Registers : kB
   const Segment own = has_segment ? segment_at(args, first + seat.team) : Segment{};
   const bool is_long = own.end - own.begin > kLongRowsPerMember * teams.members();
   Sums sums{};
-  const auto held =
-      V == 1 && !kPicked && args.staged ? elements_of_block(args, first) : Bounds<int64_t>{};
-  if (V == 1 && !kPicked && 0 < held.size() && held.size() <= args.staged) {
-    const Span<const T> span(args.source + held.begin, held.size(), kStagedAt<T, V>);
-    span.read();
-    await_staged();
-    if (has_segment && !is_long) {
-      const int width = args.inner, rows = own.end - own.begin;
-      const int at = (own.line * args.rows + own.begin) * width + column - held.begin;
-      for (int row = seat.member; row < rows; row += teams.members())
-        sums.at[0] += widen(span[at + row * width]);
-    }
-  } else if (live && !is_long) {
+  if (live && !is_long) {
     const Rows<V> rows{args.inner, seat.member, teams.members()};
     sums = rows.template of_source<kPicked>(args, own.line, column, own.begin, own.end);
   }
@@ -249,9 +270,24 @@ __global__ void __launch_bounds__(kThreads, kPicked ? kBlocksAt128Registers : kB
   }
 }
 
-template <typename T>
-bool is_narrow(const SegmentSumPlan& plan) {
-  return plan.inner * int64_t{sizeof(T)} < kSectorBytes;
+template <typename T, int V, bool kPicked>
+__global__ void __launch_bounds__(kThreads, kPicked ? kBlocksAt128Registers : kBlocksAt80Registers)
+    sum_segments(const __grid_constant__ Args<T> args) {
+  if constexpr (kPicked || V == kPerVector<T>) {
+    sum_by_teams<T, V, kPicked>(args, blockIdx.x);
+  } else {
+    const int segments = args.turns * args.teams.teams(),
+              turns = args.turns * args.groups.divisor();
+    const int64_t first = int64_t{blockIdx.x} * segments;
+    const bool stages = args.turns > 0;
+    if (stages && sum_staged(args, first, min(int64_t{segments}, args.all_segments - first)))
+      return;
+#pragma unroll 1
+    for (int turn = 0; turn < max(turns, 1); ++turn) {
+      if (turn > 0) __syncthreads();
+      sum_by_teams<T, V, kPicked>(args, stages ? blockIdx.x * turns + turn : blockIdx.x);
+    }
+  }
 }
 
 template <typename T, int V, bool kPicked>
@@ -270,10 +306,14 @@ void enqueue_variant(const SegmentSumPlan& plan, const Offsets& offsets, const P
   const bool chunked = plan.rows > kLongRowsPerMember * most;
 
   const Teams teams(lanes, floor_pow2(members));
-  const int64_t expected = teams.teams() * ceil_div(plan.rows, plan.segments) * plan.inner;
-  const int64_t staged =
-      !kPicked && is_narrow<T>(plan) && expected * int64_t{sizeof(T)} <= kMaxStagedBytes
-          ? std::min<int64_t>(2 * expected, kMaxStagedBytes / sizeof(T))
+  const int64_t batches = ceil_div(lines * plan.segments, teams.teams()),
+                expected = teams.teams() * ceil_div(plan.rows, plan.segments) * plan.inner;
+  const bool may_stage = !kPicked && V < kPerVector<T> && members == 1 &&
+                         (batches + kMaxStagedSegments) * groups <= kMaxIndex;
+  const int64_t turns =
+      may_stage
+          ? std::min({kMaxStagedBytes / (2 * std::max<int64_t>(expected, 1) * int64_t{sizeof(T)}),
+                      kMaxStagedSegments / teams.teams(), ceil_div(batches, kFullGrid)})
           : 0;
 
   const Args<T> args{offsets,
@@ -285,19 +325,20 @@ void enqueue_variant(const SegmentSumPlan& plan, const Offsets& offsets, const P
                      Divider(groups),
                      shift,
                      chunked ? plan.rows >> shift : 0,
-                     static_cast<int>(staged),
+                     static_cast<int>(turns),
+                     Divider(turns ? plan.inner : 1),
                      static_cast<const T*>(plan.source),
                      picks,
                      static_cast<Wide<T>*>(offsets.spare.data),
                      static_cast<T*>(plan.result)};
-  constexpr int kShared = kStagedAt<T, V>;
+  constexpr int kShared = kFlagsAt<T, V> + kThreads * sizeof(bool);
   if (args.chunks > 0) {
     queue.launch<sum_chunks<T, V, kPicked>>(
         "chunk sums", {lines * args.chunks * groups, args.whole_block.threads(), kShared}, args);
   }
-  const Grid grid{ceil_div(args.all_segments, teams.teams()) * groups,
-                  staged ? kThreads : teams.threads(),
-                  kShared + (staged ? Span<T>::room_for(staged) : 0)};
+  const Grid grid = turns ? Grid{ceil_div(batches, turns), kThreads,
+                                 kStagedAt + Span<T>::room_for(kMaxStagedBytes / sizeof(T))}
+                          : Grid{batches * groups, teams.threads(), kShared};
   queue.launch<sum_segments<T, V, kPicked>>("segment sums", grid, args);
 }
 
@@ -312,8 +353,7 @@ void enqueue(const SegmentSumPlan& plan, Queue& queue) {
       return enqueue_variant<T, kPerVector<T>, false>(plan, offsets, {}, queue);
     }
     if constexpr (kIsHalf<T>) {
-      if (word_bytes >= 4 && !is_narrow<T>(plan))
-        return enqueue_variant<T, 2, false>(plan, offsets, {}, queue);
+      if (word_bytes >= 4) return enqueue_variant<T, 2, false>(plan, offsets, {}, queue);
     }
     enqueue_variant<T, 1, false>(plan, offsets, {}, queue);
   });

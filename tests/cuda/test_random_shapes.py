@@ -182,6 +182,23 @@ def small_windows(rng):
     return rng.choice((calls.pool, calls.pool_grad))(batch, axes, channels, rng.choice(REAL[:3]))
 
 
+def sliding_windows(rng):
+    """Sums and maxima at stride 1, and their gradients."""
+    batch, *sizes, channels = random_shape(rng, rng.integers(3, 6))
+    if rng.integers(2):
+        batch, channels = batch * channels, 1
+    windows = [rng.choice((1, 2, 3, 5, 9, 13, min(n, 40))) for n in sizes]
+    axes = [
+        Axis(n, k, 1, *rng.integers(0, k, 2).tolist()) for n, k in zip(sizes, windows, strict=True)
+    ]
+    assume(all(axis.window <= axis.low + axis.size + axis.high for axis in axes))
+    results = batch * channels * math.prod(axis.count for axis in axes)
+    assume(max(sizes) <= 2000 and results <= 4 * MAX_ELEMENTS)
+    make = rng.choice((calls.pool, calls.pool_grad, calls.max_pool, calls.max_pool_grad))
+    call = make(batch, axes, channels, rng.choice(REAL[:3]))
+    return calls.maxima_alone(call) if make is calls.max_pool and rng.integers(2) else call
+
+
 def pool(rng):
     return calls.pool(*pooling(rng))
 
@@ -196,7 +213,7 @@ def pool_grad(rng):
     [
         *(expand, reduce, reverse, multiply, multiply_grad, independent_terms),
         *(ragged_expand, segment_sum, mirror, fold, pool, pool_grad, small_windows),
-        *(edge_sum, edge_take, edge_dots, resize),
+        *(sliding_windows, edge_sum, edge_take, edge_dots, resize),
     ],
 )
 def test_random_calls_match_numpy(generate, for_examples):

@@ -114,8 +114,9 @@ u32 sign_bit(const Step& s) { return s.has("U32") ? 0 : 1u << 31; }
 
 // The lesser where the last operand holds, and otherwise the greater.
 Lanes<u32> extreme(const Step& s, const Lanes<u32>& a, const Lanes<u32>& b) {
-  const auto pick = [sign = sign_bit(s)](u32 a, u32 b, u32 least) {
-    return ((a ^ sign) < (b ^ sign)) == least ? a : b;
+  const auto pick = [sign = sign_bit(s), rectifies = s.has("RELU")](u32 a, u32 b, u32 least) {
+    const u32 picked = ((a ^ sign) < (b ^ sign)) == least ? a : b;
+    return rectifies && picked >> 31 ? 0 : picked;
   };
   return each_lane(pick, a, b, s.flag(s.count() - 1));
 }

@@ -42,11 +42,11 @@ struct Operand {
 
 // The suffixes that can change what an instruction does.
 inline constexpr std::string_view kModifiers[] = {
-    "LT",  "LE",   "GT",     "GE",  "EQ",   "NE",   "LTU",  "LEU", "GTU", "GEU",
-    "EQU", "NEU",  "NAN",    "NUM", "OR",   "XOR",  "EX",   "X",   "HI",  "L",
-    "W",   "WIDE", "SX32",   "U8",  "S8",   "U16",  "S16",  "U32", "S32", "U64",
-    "S64", "64",   "128",    "F16", "BF16", "F32",  "F64",  "FTZ", "RP",  "RM",
-    "RZ",  "RSQ",  "RCP64H", "ALL", "UP",   "DOWN", "BFLY", "DIV", "RED", "BF16_V2"};
+    "LT",   "LE",   "GT",   "GE",  "EQ",  "NE",      "LTU", "LEU", "GTU", "GEU",    "EQU",
+    "NEU",  "NAN",  "NUM",  "OR",  "XOR", "EX",      "X",   "HI",  "L",   "W",      "WIDE",
+    "SX32", "U8",   "S8",   "U16", "S16", "U32",     "S32", "U64", "S64", "64",     "128",
+    "F16",  "BF16", "F32",  "F64", "FTZ", "RP",      "RM",  "RZ",  "RSQ", "RCP64H", "ALL",
+    "UP",   "DOWN", "BFLY", "DIV", "RED", "BF16_V2", "RELU"};
 
 // Made from a suffix while compiling, so that a wrong one is an error then.
 struct Modifier {

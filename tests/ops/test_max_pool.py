@@ -108,6 +108,7 @@ def check_sliding(run, shape, window, stride, pad, dilation, channels_last, dtyp
         ((1, 66, 7, 8), 7, 1, 3, 1),
         ((3, 1, 30), 2, 5, 0, 1),
         ((1, 2, 5), 40, 3, 20, 1),
+        ((19, 3, 5, 9), 2, 2, 0, 1),
     ],
     ids=str,
 )
@@ -181,6 +182,23 @@ def test_flaxs_with_windows_that_overlap_on_two_axes(run):
 
     windows = [sliding(9, 5, 1, 6, 2), sliding(11, 6, 1, 0, 7)]
     check(run, f, awkward((1, 19, 9, 11)), windows, True, True)
+
+
+@pytest.mark.parametrize("has_nans", [True, False])
+@pytest.mark.parametrize("as_xla", [True, False])
+def test_padding_beside_ties_and_infinities(kernels, as_xla, has_nans):
+    """Tiles without a NaN take a quicker loop, which must keep to either rule too."""
+    x = awkward((9, 5, 7, 12))
+    x[:, 1, :4] = -np.inf
+    if not has_nans:
+        x[~(x < np.inf)] = 2
+
+    def f(x):
+        if as_xla:
+            return jaxgrad.max_pool(x, (3, 5), (1, 1), [(1, 1), (2, 2)])
+        return jaxgrad.max_pool2d(x, (3, 5), 1, (1, 2), return_indices=True, channels_last=True)
+
+    check(kernels, f, x, [sliding(7, 3, 1, 1, 1), sliding(12, 5, 1, 2, 2)], True, as_xla)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the rule is taken from XLA:CPU")

@@ -27,6 +27,8 @@ static_assert(kPositions<float, false> * kThreads <= 1 << kMaxStages);
 struct Stage {
   Divider outputs_per_outer;  // to * inner, which is also the distance between an output's terms.
   int inputs_per_outer, outputs;
+  // Where an even stride would put lanes in one bank, these bits of a term's place vary by lane.
+  int swizzle;
 };
 
 struct Stages {
@@ -41,8 +43,11 @@ struct Stages {
       int64_t size = tile.at[i].size;
       while (tile.at[i].stride[1] == 0 && size > 1) {
         const int64_t shorter = ceil_div(size, kMaxStageTerms);
-        at[count++] = {Divider(shorter * inner), static_cast<int>(size * inner),
-                       static_cast<int>(outer * shorter * inner)};
+        const auto inputs = static_cast<uint32_t>(size * inner);
+        const bool collides = std::has_single_bit(inputs) && inputs <= kWarp;
+        at[count++] = {Divider(shorter * inner), static_cast<int>(inputs),
+                       static_cast<int>(outer * shorter * inner),
+                       collides ? static_cast<int>(inputs - shorter * inner) : 0};
         size = shorter;
       }
       outer *= size;
@@ -84,10 +89,11 @@ __device__ __forceinline__ W* add_in_stages(const Stages& stages, W* from, W* to
     const int distance = stage.outputs_per_outer.divisor();
     for (int i = threadIdx.x; i < stage.outputs; i += kThreads) {
       const auto [outer, first] = stage.outputs_per_outer.split(i);
-      const W* terms = from + outer * stage.inputs_per_outer;
-      W sum = terms[first];
+      const uint32_t start = outer * stage.inputs_per_outer, end = start + stage.inputs_per_outer;
+      const uint32_t twist = start / kWarp * distance & stage.swizzle;
+      W sum = from[(start + first) ^ twist];
 #pragma unroll 1
-      for (int j = first + distance; j < stage.inputs_per_outer; j += distance) sum += terms[j];
+      for (uint32_t j = start + first + distance; j < end; j += distance) sum += from[j ^ twist];
       to[i] = sum;
     }
     __syncthreads();

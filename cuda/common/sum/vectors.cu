@@ -20,7 +20,8 @@ using Rider = Sum::Rider;
 
 // Neighbouring threads read at least this many consecutive vectors, a 128-byte line, if they can.
 constexpr int64_t kLineVectors = 8;
-// Vectors that a thread should add before it joins its team: 16 elements or more.
+// Vectors that a thread should add before it joins its team: 16 elements or more. With row sums
+// to exchange as well, it should add twice as many.
 constexpr int64_t kMinSerialTerms = 4;
 // A sum of fewer vectors than this, in runs shorter than half a line, is mostly bookkeeping here.
 constexpr int64_t kShortSum = 16;
@@ -187,7 +188,8 @@ Geometry choose_geometry(const Axes<5>& axes, Rider rider, Affordable affordable
   // The threads that share each sum: enough to fill the GPU, if that leaves each some work.
   const int64_t to_fill = ceil_div(kFullGrid * kThreads, team_count * lanes);
   const int64_t to_bound = ceil_div(terms, kMaxSerialTerms);
-  const int64_t sharers = std::max(std::min(to_fill, terms / kMinSerialTerms), to_bound);
+  const int64_t least_terms = (rider == Rider::kSummed ? 2 : 1) * kMinSerialTerms;
+  const int64_t sharers = std::max(std::min(to_fill, terms / least_terms), to_bound);
 
   const bool next_is_summed = axes.rank > 1 && axes.at[1].stride[Sum::kResult] == 0;
   const int64_t run = sums_rows ? axes.at[0].size : next_is_summed ? axes.at[1].size : 1;

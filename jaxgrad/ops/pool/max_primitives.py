@@ -47,7 +47,8 @@ def _pool_grad_call(spec: Maxima, dout: Any, indices: Any) -> KernelCall:
 
 # ---- When the kernel wins
 
-# The kernel's lanes hold channels, or else whole maps. If few are filled, XLA wins small windows.
+# In float16 and float64, or with a dilation, the kernel's lanes hold channels, or else whole maps.
+# If few are filled, XLA wins small windows.
 _FEW_LANES, _SMALL_WINDOW = 8, 27
 # XLA takes the maximum of a few rows of this many channels at the memory's speed.
 _WIDE_ROW, _FEW_ROWS = 64, 4
@@ -65,7 +66,10 @@ def _channels(use: Use) -> int:
 
 
 def _idles_lanes(use: Use) -> bool:
-    maps = math.prod(use.call.operands[0].shape[: use.spec.axis])
+    x = use.call.operands[0]
+    if x.dtype in (jnp.float32, jnp.bfloat16) and set(use.spec.dilations) == {1}:
+        return False
+    maps = math.prod(x.shape[: use.spec.axis])
     lanes = _channels(use) if _channels(use) > 1 else maps
     return lanes < _FEW_LANES and _has_small_windows(use, _SMALL_WINDOW)
 
@@ -86,7 +90,7 @@ _POOL_ON_CPU = (
         Runs.AS_WRITTEN,
         "a few maps leave most of the kernel's lanes idle",
         f"Without indices, as in inference: windows of up to {_SMALL_WINDOW} on under {_FEW_LANES} "
-        "channels, or on as few maps of one channel",
+        "channels, or on as few maps of one channel, in float16 or float64 or with a dilation",
         _idles_lanes,
     ),
     Rule(

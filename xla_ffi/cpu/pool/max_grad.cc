@@ -1,5 +1,5 @@
 // Max pooling's gradient. A thread owns a piece of the result, and collects for it from the windows
-// that reach it, in their order.
+// that reach it.
 #include "xla_ffi/cpu/loops/stage.h"
 #include "xla_ffi/cpu/runtime/kernels.h"
 #include "xla_ffi/cpu/simd/stores.h"
