@@ -32,9 +32,11 @@ class Columns {
     // the next group is fetched as one stream, in order. Other rows are each a stream of their own.
     one_stream_ =
         ahead_[kA] == length && (!L::kStreams || ahead_[kB] == length) && length < kAhead / 2;
-    group_ = one_stream_ ? kGroupRows : L::kStreams ? 4 : 8;
-    for (int64_t& elements : ahead_)
-      elements = std::max<int64_t>(rows.count() > group_ ? group_ * elements : 0, kAhead);
+    // A few rows are one group, which spares the totals, and are each fetched along their length.
+    const bool few = !L::kStreams && rows.count() <= kGroupRows;
+    group_ = one_stream_ || few ? kGroupRows : L::kStreams ? 4 : 8;
+    const bool by_groups = rows.count() > (length >= 2 * kAhead ? 3 * kGroupRows / 2 : group_);
+    for (int64_t& elements : ahead_) elements = std::max(by_groups ? group_ * elements : 0, kAhead);
     if (rows.count() <= kListedRows) list(rows.count());
   }
 
