@@ -15,7 +15,7 @@ constexpr int kRank = ResizePlan::kRank, kLast = ResizePlan::kLast;
 // The workspace holds a tile twice.
 constexpr int64_t kHeldBytes = kWorkspaceBytes / 2;
 // Tiles of this size are many enough for the threads, and long enough for the prefetchers.
-constexpr int64_t kMovedBytes = 256 << 10;
+constexpr int64_t kMovedBytes = 512 << 10;
 // Lines go together until their rows have this many elements, to repay reading a result's run.
 constexpr int64_t kTogetherLanes = 256;
 // So many repay loading the terms of a vector, and stay in the L1 cache from one to the next.

@@ -24,9 +24,8 @@ template <typename From, typename To>
                                   int64_t width, const Strided lines, const Offsets<2> ahead) {
   using R = Real<From>;
   constexpr int64_t kStep = kLanes<R>;
-  // A loop along a shorter row would be mostly bookkeeping, so that goes down the columns.
-  constexpr int64_t kShortRow = 4 * kStep;
-  constexpr int64_t kLongRow = 16 * kStep;  // It repays aligning its stores.
+  // A loop along so short a row would be mostly bookkeeping, so that goes down the columns.
+  constexpr int64_t kShortRow = 3 * kStep;
   const Band band = part.band;
   for (int64_t j = part.results.begin; j < part.results.end; ++j, to += rows.to) {
     const Band::Run run = band.clipped(band.runs[j], part.sources);
@@ -48,7 +47,7 @@ template <typename From, typename To>
       }
       // A row's last vector overlaps the one before.
       const int64_t last = width - kStep;
-      if (width < kShortRow && lines.size > 1) {
+      if (width <= kShortRow && lines.size > 1) {
         for (int64_t i = 0; i < width; i += kStep) {
           const From* in = first + std::min(i, last);
           To* out = to + std::min(i, last);
@@ -59,24 +58,19 @@ template <typename From, typename To>
         }
         return;
       }
+      // A pass is short of at most one of its arrays, and of that mostly the last row that it
+      // reads.
       each_line([&](const From* in, To* out) JAXGRAD_INLINE {
-        // A store that straddles two cache lines costs as much as two.
-        int64_t i = 0;
-        if (width >= kLongRow) {
-          store(out, at(in));
-          i = kStep - reinterpret_cast<uintptr_t>(out) / sizeof(To) % kStep;
+        const auto along = [&](auto prefetch) JAXGRAD_INLINE {
+          for (int64_t i = 0; i < last; i += kStep) prefetch(i), store(out + i, at(in + i));
+        };
+        if (ahead[1]) {
+          along([&](int64_t i) JAXGRAD_INLINE { prefetch_result(out, i); });
+        } else if (ahead[0]) {
+          along([&](int64_t i) JAXGRAD_INLINE { prefetch_at(in, ahead[0] + last_row, i); });
+        } else {
+          along([](int64_t) JAXGRAD_INLINE {});
         }
-        for (; i + kStep < last; i += 2 * kStep) {
-          unrolled<2>([&](auto k) JAXGRAD_INLINE {
-            const int64_t own = i + k * kStep;
-            // Most of the rows that no earlier result has read are the last two.
-            prefetch_at(in, ahead[0] + last_row - k * rows.from, own);
-            if (k * kVectorBytes % kCacheLineBytes == 0) prefetch_result(out, own);
-            store(out + own, at(in + own));
-          });
-        }
-        if (i < last) store(out + i, at(in + i));
-        prefetch_at(in, ahead[0] + last_row, last), prefetch_result(out, last);
         store(out + last, at(in + last));
       });
     };
