@@ -124,6 +124,13 @@ def test_the_default_takes_wide_rows(width, wanted):
 # ---- Resizes
 
 
+@on_cpu
+@pytest.mark.parametrize(("side", "wanted"), [(200, ["resize"]), (50, [])])
+def test_the_default_leaves_xla_the_nearest_elements_if_they_are_fewer(side, wanted):
+    f = jaxgrad.jit(lambda x: jaxgrad.interpolate(x, (side, side), mode="nearest"))
+    assert kernels(f, jax.ShapeDtypeStruct((8, 8, 99, 99), "f4")) == wanted
+
+
 @pytest.mark.parametrize(
     ("shape", "size", "method"),
     [

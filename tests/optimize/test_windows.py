@@ -291,3 +291,18 @@ def test_random_bits_that_are_broadcast_are_left_alone(shape, is_rewritten):
 
     left = primitives(jaxgrad.jit(f), noise((32, 4, 128)), jax.random.key(0))
     assert ("random_bits" not in left) == is_rewritten
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the rules are the CPU's")
+@pytest.mark.parametrize(
+    ("shape", "dtype", "padding", "wanted"),
+    [
+        ((4, 16, 500), "f4", 0, []),
+        ((4, 16, 500), "f4", 1, ["max_pool"]),
+        ((1, 2, 9000), "f4", 1, ["max_pool"]),
+        ((1, 2, 9000), "f2", 1, []),
+    ],
+)
+def test_the_default_for_the_maxima_of_signals(shape, dtype, padding, wanted):
+    f = jaxgrad.jit(lambda x: jaxgrad.max_pool1d(x, 3, 2, padding))
+    assert kernels(f, jax.ShapeDtypeStruct(shape, dtype)) == wanted

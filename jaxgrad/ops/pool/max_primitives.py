@@ -84,6 +84,14 @@ def _compares_wide_rows(use: Use) -> bool:
     return is_float32 and channels >= least and _has_small_windows(use, most)
 
 
+def _halves_signals(use: Use) -> bool:
+    [windows, *others] = use.spec.windows
+    is_signal = not others and _channels(use) == 1 and use.call.operands[0].dtype == jnp.float32
+    is_plain = windows.size >= _WIDE_ROW and windows.pad_low == windows.pad_high == 0
+    overlaps = windows.window > windows.stride == 2
+    return is_signal and is_plain and overlaps and _has_small_windows(use, _FEW_ROWS)
+
+
 _POOL_ON_CPU = (
     Rule(
         "idle_lanes",
@@ -101,6 +109,14 @@ _POOL_ON_CPU = (
         "or more, last. Where it is JAX's own op, also in half precision if they do not overlap, "
         f"and otherwise of up to {_FEW_ROWS + 1} on {_VECTOR} float32 channels",
         _compares_wide_rows,
+    ),
+    Rule(
+        "signals",
+        Runs.AS_WRITTEN,
+        "XLA compares a few neighbours along one axis well, and can fuse that",
+        f"Without indices: float32 windows of 3 or {_FEW_ROWS} at stride 2 with no padding, "
+        f"along a last axis alone of {_WIDE_ROW} or more",
+        _halves_signals,
     ),
     *rules.NEARLY_ALWAYS,
 )

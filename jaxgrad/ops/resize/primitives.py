@@ -71,6 +71,13 @@ _WIDE_ROWS = Rule(
     f"{rules.WIDE_GATHER} channels or more, last",
     _has_wide_rows,
 )
+_SHRINKS = Rule(
+    "shrinks",
+    Runs.AS_WRITTEN,
+    "XLA reads only the elements that it picks, and can fuse that",
+    "Fewer results than elements",
+    lambda use: math.prod(use.call.results[0].shape) < math.prod(use.call.operands[0].shape),
+)
 _GATHERS_TERMS = Rule("gathers_terms", Runs.KERNEL, "XLA gathers every term of every result")
 
 
@@ -110,7 +117,7 @@ resize_p, resize_grad_p = define_linear(
         False,
         on_cpu=(
             _SHORT_ROWS,
-            *rules.among((_WIDE_ROWS, *rules.WHERE_FREE), *_NEAREST),
+            *rules.among((_WIDE_ROWS, _SHRINKS, *rules.WHERE_FREE), *_NEAREST),
             *rules.NEARLY_ALWAYS,
         ),
         on_gpu=(rules.AT_THE_LIMIT.where(*_NEAREST), _GATHERS_TERMS),

@@ -76,7 +76,7 @@ class Products {
     if (lines.stride() != Offsets<3>{length, 0, length} || 4 * length > kJoined) return 1;
     const int64_t most = std::min(kJoined / length, lines.inner_count() / 4),
                   unit = kCacheLine / std::gcd(length, kCacheLine);
-    return most * length < kLongLine ? 1 : most < unit ? most : most / unit * unit;
+    return 2 * most * length < kLongLine ? 1 : most < unit ? most : most / unit * unit;
   }
 
   template <typename L>
