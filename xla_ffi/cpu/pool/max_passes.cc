@@ -263,9 +263,9 @@ std::optional<MaxTiles> MaxTiles::of(const MaxPoolPlan& plan, int64_t threads) {
       return {};
     limits.count[a] = axis.count;
     limits.step[a] = axis.stride;
-    // A stage keeps a last column that no window holds, so that its rows join.
-    limits.halo[a] = std::max(axis.window - axis.stride,
-                              a < 2 ? 0 : axis.pad_low + axis.size - axis.count * axis.stride);
+    // A stage keeps the last columns that no window holds, so that its rows join.
+    const int64_t unheld = a == 2 ? axis.size - axis.span(axis.count - 1).end : 0;
+    limits.halo[a] = axis.window - axis.stride + std::max<int64_t>(unheld, 0);
     overlaps |= axis.window > axis.stride;
   }
 
