@@ -9,6 +9,8 @@ namespace jaxgrad::cuda {
 namespace {
 
 constexpr int kSectorBytes = 32;
+// One thread adds a window's extent along an axis, and a longer sum would lose accuracy.
+constexpr int64_t kMaxTerms = 512;
 // What it costs to cut a contiguous run: sectors that are fetched twice, and DRAM locality.
 constexpr double kCutBytes = 32;
 // Finding a tile takes as long as so many elements do in a pass.
@@ -253,6 +255,10 @@ std::optional<SlideTiling> tile_sliding(const Gather& gather, Sliding kind) {
   double elements = static_cast<double>(gather.batch) * gather.channels;
   for (const Windows& axis : gather.axes) {
     if (axis.adaptive() || (axis.stride > 1 && axis.count > 1) || !fits_32_bits(axis)) return {};
+    // A thread goes through its window's padding too.
+    if (axis.window > (kind == Sliding::kSums ? kMaxTerms : kMaxIndex) ||
+        axis.window > 2 * axis.size + kStripLength)
+      return {};
     elements *= std::max(axis.size, axis.count);
   }
   if (elements > kMaxIndex / 2 || gather.dtype == DType::kF64) return {};

@@ -119,6 +119,7 @@ KINDS = [
     ("maxima alone at stride 1", "sliding tiles", NARROW, lambda t: calls.maxima_alone(calls.max_pool(3, cube(19, 3, 1, 1, 1), 1, t))),
     ("maxima of whole maps", "sliding tiles", [F32], lambda t: calls.max_pool(23, [Axis(28, 28, 28)] * 2, 1, t)),
     ("gradient of maxima at stride 1", "placed terms", NARROW, lambda t: calls.max_pool_grad(2, [Axis(70, 5, 1, 2, 2)] * 2, 3, t)),
+    ("maxima of mostly padding", "window maxima", [F32], lambda t: calls.max_pool(2, [Axis(20, 900, 1, 450, 450)], 3, t)),
     ("maxima of bins", "window maxima", [F32], lambda t: calls.max_pool(2, [Axis(23, bins=7)] * 2, 3, t)),
     ("gradient of maxima", "compared indices", REAL, lambda t: calls.max_pool_grad(2, cube(9, 3, 2, 1, 1), 5, t)),
     ("gradient of the maxima of bins", "compared indices", [F32], lambda t: calls.max_pool_grad(2, [Axis(23, bins=7)] * 2, 3, t)),

@@ -272,7 +272,7 @@ LEFT_TO_XLA = {
         lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2, 2, 1), (1,) * 4, "SAME"),
         (8, 9, 9, 16),
     ),
-    "one signal": (lambda x: lax.reduce_window(x, -np.inf, lax.max, (3,), (1,), "SAME"), (9000,)),
+    "one signal": (lambda x: lax.reduce_window(x, -np.inf, lax.max, (3,), (2,), "VALID"), (9000,)),
     "short rows": (lambda x: jax.image.resize(x, (900, 16), "cubic"), (900, 8)),
 }
 
