@@ -185,8 +185,7 @@ template <typename T>
 __device__ __forceinline__ bool sum_staged(const Args<T>& args, int64_t first, int count) {
   // Lines lie end to end too.
   const auto row_of = [&](int64_t index) {
-    if (index == args.all_segments) return index / args.offsets.segments * args.rows;
-    const int64_t line = args.offsets.line_of(index);
+    const int64_t line = args.offsets.line_of(min(index, args.all_segments - 1));
     return line * args.rows +
            args.offsets.of_line(line).begin(index - line * args.offsets.segments);
   };
