@@ -9,8 +9,6 @@ namespace jaxgrad::cuda {
 namespace {
 
 constexpr int kSectorBytes = 32;
-// One thread adds a window's extent along an axis, and a longer sum would lose accuracy.
-constexpr int64_t kMaxTerms = 512;
 // What it costs to cut a contiguous run: sectors that are fetched twice, and DRAM locality.
 constexpr double kCutBytes = 32;
 // Finding a tile takes as long as so many elements do in a pass.
@@ -20,7 +18,6 @@ constexpr double kClearGain = 1.15;
 // Past this much work for each element of the arrays, tiles are mostly halo.
 constexpr double kMaxCost = 24;
 
-using Extents = std::array<int64_t, kDims>;
 using Order = std::array<int, kDims>;  // Of the dimensions, innermost first.
 
 int64_t volume(const Extents& box) { return box[0] * box[1] * box[2] * box[3] * box[4]; }
@@ -73,13 +70,14 @@ class SlideTiler {
     if (!fits(tile)) return {};
     for (;;) {
       std::optional<Extents> best;
+      const double now = work(tile);
       double most = 0;
       for (int d = 0; d < kDims; ++d) {
         if (tile[d] == whole_[d] || (d == kPlanes && t_.sums_planes)) continue;
         Extents grown = tile;
         grown[d] = next_extent(d, tile[d]);
-        const double gain = (work(tile) / work(grown) - 1) / (1.0 * grown[d] / tile[d] - 1);
-        const bool starves = count(grown) < kThinGrid && work(tile) < kClearGain * work(grown);
+        const double then = work(grown), gain = (now / then - 1) / (1.0 * grown[d] / tile[d] - 1);
+        const bool starves = count(grown) < kThinGrid && now < kClearGain * then;
         if (gain > most && !starves && fits(grown)) best = grown, most = gain;
       }
       if (!best) break;

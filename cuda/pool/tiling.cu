@@ -8,8 +8,6 @@
 namespace jaxgrad::cuda {
 namespace {
 
-// One thread adds a window's extent along an axis. Longer ones are shared out by another kernel.
-constexpr int64_t kMaxTerms = 512;
 // Up to 3 x 3 rows, adding them all at once takes fewer instructions than a second pass.
 constexpr int64_t kMaxTermsAtOnce = 9;
 // Two sectors. Rows at least this long can be read with gaps between them.
@@ -24,8 +22,6 @@ constexpr double kSharedPlaneCost = 0.125;
 constexpr double kPlaneOverlapGoal = 1.1;
 // Tiles are made smaller to fill the GPU only while each halving adds less work than this.
 constexpr double kCheapHalving = 1.1;
-
-using Extents = std::array<int64_t, kDims>;
 
 Extents sizes(const PoolTiling& t, int PoolAxis::* size) {
   Extents extents;

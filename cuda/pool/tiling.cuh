@@ -1,6 +1,7 @@
 // How the separable pooling kernels see a problem, and how it is cut into tiles.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -10,6 +11,10 @@ namespace jaxgrad::cuda {
 
 // The dimensions of the source, the result and a tile. The middle three are pooled.
 enum Dim { kBatch, kPlanes, kRows, kColumns, kChannels, kDims };
+using Extents = std::array<int64_t, kDims>;
+
+// One thread adds a window's extent along an axis. Longer ones are shared out by another kernel.
+inline constexpr int64_t kMaxTerms = 512;
 
 // The rows that a thread works on at once, each with a load in flight.
 inline constexpr int kRowsAtOnce = 4;

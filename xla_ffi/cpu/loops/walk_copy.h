@@ -129,7 +129,8 @@ class WalkCopy {
 
   template <typename F>
   JAXGRAD_INLINE void visit_stands(F f) const {
-    kTuned&& step_.advance == 0 ? f(std::bool_constant<kTuned>{}) : f(std::false_type{});
+    if (kTuned && step_.advance == 0) return f(std::bool_constant<kTuned>{});
+    f(std::false_type{});
   }
 
   // Calls `f` with `kBypass` and `kStands` for `Step::take`.

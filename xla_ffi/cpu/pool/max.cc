@@ -23,8 +23,9 @@ bool slides(const MaxPoolPlan& plan) {
 
 // Maxima alone take the passes of average pooling, which need no stage and no transposition.
 bool pools_in_place(const MaxPoolPlan& plan) {
+  const bool overlaps_much = slides(plan);
   const auto suits = [&](const DilatedWindows& axis) {
-    return axis.dilation == 1 && (axis.max_elements() <= MaxTiles::kMostTaps || !slides(plan));
+    return axis.dilation == 1 && (axis.max_elements() <= MaxTiles::kMostTaps || !overlaps_much);
   };
   // Each dtype adds seconds to the build.
   return !plan.indices && (plan.dtype == DType::kF32 || plan.dtype == DType::kBF16) &&

@@ -130,8 +130,10 @@ class Picks {
       const auto keep = [](V sum, V v, V)
                             JAXGRAD_INLINE { return as<V>(as<Bits<R>>(sum) | as<Bits<R>>(v)); };
       const auto weigh = [](V sum, V v, V factors) JAXGRAD_INLINE { return sum + v * factors; };
-      if (only_picks_) {
-        kTuned&& count == 1 ? of_few(std::integral_constant<int, 1>{}, keep) : of_many(keep);
+      if (kTuned && only_picks_ && count == 1) {
+        of_few(std::integral_constant<int, 1>{}, keep);
+      } else if (only_picks_) {
+        of_many(keep);
       } else if (kTuned && count == 2) {
         of_few(std::integral_constant<int, 2>{}, weigh);
       } else if (kTuned && count == 3) {
